@@ -16,7 +16,7 @@ fail() {
 	exit 1
 }
 
-# Repeats a command until it succeeds. A long wait is reported, because a silent VM is taken to hang.
+# Repeats a command until it succeeds, and reports a long wait.
 await() {
 	local deadline=$((SECONDS + PATIENCE)) reported=$SECONDS
 	until ("$@") >attempt 2>&1; do
@@ -31,6 +31,11 @@ await() {
 
 # Steps write to a log that is shown only if they fail. This writes past it.
 note() { echo "# ${1//$'\n'/$'\n# '}" >&3; }
+
+# A silent VM is taken to hang, and a step can consist of many short waits.
+report_progress() {
+	while sleep 240; do note "after $((SECONDS / 60)) minutes: $(tail -n 1 step.log | cut -c -100)"; done
+}
 
 # Marks the current step as skipped, with the reason.
 skip() { remark="SKIP $1"; }
@@ -59,6 +64,7 @@ source "$HERE/scenarios/$1.sh"
 
 exec 3>&1
 printf 'KTAP version 1\n1..%d\n' ${#STEPS[@]}
+! $IN_VM || report_progress &
 trap report_failure EXIT
 number=0
 for step in "${STEPS[@]}"; do

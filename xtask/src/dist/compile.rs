@@ -37,8 +37,9 @@ pub(super) fn static_programs(names: &[&str], architecture: Architecture) -> Res
 /// The agent could then not resolve an API server's name.
 fn check_resolver(program: &[u8]) -> Result<()> {
     let has_symbol = |name: &[u8]| program.windows(name.len()).any(|bytes| bytes == name);
+    // glibc's link warnings end in the function's name, and stay in a program that does not call it.
     ensure!(
-        !has_symbol(b"getaddrinfo\0") || has_symbol(b"_nss_dns_gethostbyname4_r\0"),
+        !has_symbol(b"\0getaddrinfo\0") || has_symbol(b"_nss_dns_gethostbyname4_r\0"),
         "the static program cannot resolve host names: build it with glibc 2.34 or later, as in Debian 12"
     );
     Ok(())
@@ -85,6 +86,7 @@ mod tests {
     #[test]
     fn a_program_that_looks_names_up_must_hold_the_dns_client() {
         assert!(check_resolver(b"\0main\0getaddrinfo.o\0").is_ok(), "a file's name is no function");
+        assert!(check_resolver(b"\0.gnu.warning.getaddrinfo\0").is_ok(), "nor is a section's");
         assert!(check_resolver(b"\0getaddrinfo\0_nss_dns_gethostbyname4_r\0").is_ok());
         assert!(check_resolver(b"\0getaddrinfo\0").is_err());
     }
