@@ -14,8 +14,14 @@ pub const fn slot(hash: u64) -> u32 {
     (hash >> 48) as u32 % SLOTS
 }
 
+/// The fingerprint for this hash, with its spare bits zero.
+#[inline(always)]
+pub const fn of(hash: u64) -> u64 {
+    hash << SPARE_BITS
+}
+
 /// Whether `fingerprint` was made from this hash.
 #[inline(always)]
 pub const fn matches(fingerprint: u64, hash: u64) -> bool {
-    (fingerprint ^ hash << SPARE_BITS) >> SPARE_BITS == 0
+    (fingerprint ^ of(hash)) >> SPARE_BITS == 0
 }

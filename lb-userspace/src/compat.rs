@@ -40,7 +40,7 @@ pub mod host {
 
         /// Takes the next step in retiring what kube-proxy's IPVS mode left outside `excluded`.
         pub async fn leave_ipvs(&mut self, excluded: &[IpNet]) -> Result<IpvsLeftovers> {
-            kube_proxy::retire_ipvs(self, excluded, false)
+            kube_proxy::retire_ipvs(self, excluded)
         }
 
         /// Removes the agent's device with its routes and rules, and restores the sysctls.

@@ -1,6 +1,7 @@
 //! A real etcd and kube-apiserver.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::process::Command;
 use std::sync::Mutex;
 
@@ -141,6 +142,15 @@ impl ApiServer {
     pub fn create(&self, object: &Value) -> Result<()> {
         self.request("POST", collection(object), object)?;
         self.write_status(object)
+    }
+
+    /// Reports that a Pod of the default namespace is ready at this address, as its kubelet would.
+    pub fn mark_pod_ready(&self, name: &str, address: IpAddr) -> Result<()> {
+        let ready = json!({"type": "Ready", "status": "True"});
+        let status =
+            json!({"phase": "Running", "podIP": address, "podIPs": [{"ip": address}], "conditions": [ready]});
+        let path = format!("/api/v1/namespaces/default/pods/{name}/status");
+        self.request("PATCH", &path, &json!({"status": status})).map(drop)
     }
 
     /// Replaces an object that exists, with its status.

@@ -67,7 +67,7 @@ impl Fingerprint {
         }
         let asker = if is_udp && key.flipped { Self::ASKER } else { 0 };
         let count = if self.is_of(hash) { self.0 & Self::COUNT } else { 0 };
-        Self(hash << fingerprint::SPARE_BITS | asker | count | second & Self::SECONDS)
+        Self(fingerprint::of(hash) | asker | count | second & Self::SECONDS)
     }
 }
 

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use lb_common::{AddressFlags, ManifestStatus, Status};
-use tracing::{debug, info};
+use tracing::{debug, info, warn};
 
 use super::{
     alarms::Alarms,
@@ -107,6 +107,13 @@ impl<'a> Agent<'a> {
         info!("attached to {} devices; {} Services were in place", started.devices, plan.services());
 
         let Loaded { maps, control } = started.loaded;
+        if plan.services() == 0
+            && let Err(error) = conntrack::record_connections(&maps)
+        {
+            warn!(
+                "a new flow may take the source port of an idle connection that is already open: {error:#}"
+            );
+        }
         conntrack::start(&maps, supervisor)?;
         let shared = Shared::new(maps.clone(), control);
         flow_table::start(&maps, &shared, supervisor)?;

@@ -5,10 +5,10 @@ use std::{
     io,
 };
 
-use lb_common::{BackendState, ServiceId, UsageKey};
+use lb_common::{BackendState, Frontend, ServiceId, UsageKey};
 
 use crate::{
-    datapath::{self, Maps},
+    datapath::{self, Condition, Maps},
     model::ServiceName,
 };
 
@@ -30,13 +30,14 @@ pub(super) fn healthy_backends(maps: &Maps, service: &ServiceName) -> io::Result
         let count = healthy.entry(ports[&frontend.service].clone()).or_default();
         for backend in [maps.members(&frontend.cluster)?, maps.members(&frontend.local)?].concat() {
             let key = UsageKey { service: frontend.service, backend: backend.endpoint() };
-            *count += usize::from(seen.insert(key) && is_healthy(maps, &key)?);
+            *count += usize::from(seen.insert(key) && is_healthy(maps, &frontend, &key)?);
         }
     }
     Ok(healthy)
 }
 
-fn is_healthy(maps: &Maps, backend: &UsageKey) -> io::Result<bool> {
-    let passes_check = maps.backend_status(backend)?.is_none_or(|it| it.state() == BackendState::Serving);
-    Ok(passes_check && maps.usage.get(backend)?.is_none_or(|it| it.passed_over_until <= datapath::now()))
+fn is_healthy(maps: &Maps, frontend: &Frontend, backend: &UsageKey) -> io::Result<bool> {
+    let (status, usage) = (maps.backend_status(backend)?, maps.usage.get(backend)?.unwrap_or_default());
+    let condition = Condition::of(frontend, status.as_ref(), &usage, true, datapath::now());
+    Ok(matches!(condition, Condition::Plain(BackendState::Serving) | Condition::SlowStart(_)))
 }

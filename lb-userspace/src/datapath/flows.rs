@@ -99,6 +99,17 @@ impl Maps {
         })
     }
 
+    /// Those of the flows that are not over which `is_wanted`.
+    pub(crate) fn open_flows(&self, is_wanted: impl Fn(&Flow) -> bool) -> io::Result<Vec<Target>> {
+        let mut open = Vec::new();
+        self.scan_front_entries(|&key, flow| {
+            if !flow.state().is_over() && is_wanted(flow) {
+                open.push(Target { key, cookie: flow.cookie.into() });
+            }
+        })?;
+        Ok(open)
+    }
+
     /// Completes a front entry with what the flow's other entries know.
     pub(crate) fn live_flow(&self, key: FlowKey, front: Flow) -> io::Result<LiveFlow> {
         let mut flow = LiveFlow { key, front, replies: Traffic::default(), reply_hop: Hop::default() };

@@ -11,7 +11,8 @@ use super::{
 use crate::nftables::{self, Batch, Element, Expression, Field, Nftables, Set, Type};
 
 /// The iptables tables in which kube-proxy has chains.
-const IPTABLES: [&str; 3] = ["filter", "nat", "mangle"];
+const IPTABLES: [&str; 3] = ["filter", NAT, "mangle"];
+const NAT: &str = "nat";
 const HANDOVER_CHAIN: &str = "postrouting";
 const MARK_MASQ: &str = "KUBE-MARK-MASQ";
 /// It masquerades what [`MARK_MASQ`] has marked.
@@ -66,8 +67,8 @@ fn keep_translating(family: u8, tables: &[Table], batch: &mut Batch) {
 
 /// Masquerades new connections whose source is one of these ClusterIPs.
 ///
-/// IPVS mode gives the node's own connections such a source from the start of its first sync, and masquerades them only
-/// from the end. In between, no backend on another node could answer.
+/// `kube-ipvs0` gives the node's own connections such a source, to which no backend on another node could answer.
+/// kube-proxy's own rule is missing until the end of its first sync, and once the agent has removed it.
 pub fn masquerade_from(cluster_ips: impl Iterator<Item = IpAddr>) -> Result<()> {
     const SET: &str = "cluster-ips";
     let octets = |ip| match ip {
@@ -122,15 +123,30 @@ pub fn count_chains() -> Result<usize> {
         .count())
 }
 
+/// Whether [`remove_nat_chains`] has anything to delete.
+pub fn has_nat_chains() -> Result<bool> {
+    let tables = rules::read(Selection::All)?;
+    Ok(iptables(&tables).any(|(table, name)| name == NAT && !unneeded_chains(table).is_empty()))
+}
+
 /// Deletes the chains of iptables and IPVS mode, with the rules that jump to them.
 pub fn remove_chains() -> Result<()> {
+    remove_chains_in(&IPTABLES)
+}
+
+/// The same, in the `nat` table alone. Only a connection's first packet crosses that table.
+pub fn remove_nat_chains() -> Result<()> {
+    remove_chains_in(&[NAT])
+}
+
+fn remove_chains_in(names: &[&str]) -> Result<()> {
     let (tables, mut batch) = (rules::read(Selection::All)?, Batch::default());
-    for (table, name) in iptables(&tables) {
+    for (table, name) in iptables(&tables).filter(|(_, name)| names.contains(name)) {
         let unneeded = unneeded_chains(table);
         if unneeded.is_empty() {
             continue;
         }
-        if name == "nat" {
+        if name == NAT {
             let mut first = Batch::default();
             keep_translating(table.family, &rules::read(Selection::WithoutProxies)?, &mut first);
             Nftables::connect()?.commit(first)?;

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use bytemuck::{Pod, Zeroable};
 use ipnet::IpNet;
-use libc::{IFA_ADDRESS, IFA_LOCAL, RTM_DELADDR, RTM_GETADDR};
+use libc::{IFA_ADDRESS, IFA_LOCAL, RTM_DELADDR, RTM_GETADDR, RTM_NEWADDR};
 use nix::errno::Errno;
 
 use super::netlink::{self, Netlink, Request, Result, split, unless};
@@ -73,6 +73,11 @@ impl InterfaceAddress {
 /// Every address, each device's in the kernel's order of preference.
 pub(super) fn all(netlink: &mut Netlink) -> Result<Vec<InterfaceAddress>> {
     netlink.dump(Request::new(RTM_GETADDR, AddressHeader::default()), InterfaceAddress::parse)
+}
+
+pub(super) fn add(netlink: &mut Netlink, address: &InterfaceAddress) -> Result<()> {
+    let request = address.request(RTM_NEWADDR).flags(libc::NLM_F_CREATE as u16);
+    unless(&[Errno::EEXIST], netlink.change(request)).map(drop)
 }
 
 pub(crate) fn delete(netlink: &mut Netlink, address: &InterfaceAddress) -> Result<()> {

@@ -70,8 +70,8 @@ pub(crate) struct Key {
 pub(crate) struct Entry {
     /// With the tuple of the first packet.
     pub key: Key,
-    /// Who answers. After DNAT that is not the first packet's destination.
-    pub reply_source: SocketAddr,
+    /// The tuple of an answer, before any NAT is reversed.
+    pub reply: Tuple,
     pub status: Status,
     /// The whole seconds until it expires.
     pub timeout: u32,
@@ -204,7 +204,7 @@ impl Entry {
         let flags = |direction| tcp.get::<[u8; 2]>(direction).map_or(0, |[flags, _mask]| flags);
         Some(Self {
             key: Key { tuple: parse_tuple(original)?, zone },
-            reply_source: parse_tuple(entry.nested(TUPLE_REPLY))?.sender().into(),
+            reply: parse_tuple(entry.nested(TUPLE_REPLY))?,
             status: Status::from_bits_truncate(u32::from_be(entry.get(STATUS)?)),
             timeout: entry.get(TIMEOUT).map_or(0, u32::from_be),
             tcp_state: states.into_iter().find(|&it| Some(it as u8) == state),

@@ -12,6 +12,7 @@ mod inventory;
 pub(crate) mod ipset;
 pub(crate) mod kernel;
 pub(crate) mod links;
+pub(crate) mod local_routes;
 mod loopback;
 mod neighbours;
 pub(crate) mod netlink;
@@ -21,6 +22,7 @@ mod process;
 mod routes;
 mod rules;
 mod service_routes;
+pub(crate) mod sockets;
 pub(crate) mod subscription;
 pub mod sysctl;
 pub(crate) mod tc;
@@ -125,6 +127,7 @@ impl Host {
         let undo = Undo::load(&mut self.netlink)?;
         loopback::restore(&mut self.netlink, &undo)?;
         rules::delete_ours(&mut self.netlink).context("cannot remove the routing rules")?;
+        local_routes::delete_all(&mut self.netlink).context("cannot remove the local routes")?;
         own_device::remove(&mut self.netlink)
     }
 

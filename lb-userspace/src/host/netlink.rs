@@ -134,6 +134,14 @@ pub(crate) fn family(ip: IpAddr) -> u8 {
     (if ip.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }) as u8
 }
 
+/// An address in a field of 16 bytes, of which IPv4 uses the first four.
+pub(crate) fn padded(ip: IpAddr) -> [u8; 16] {
+    match ip {
+        IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96).to_be_bytes(),
+        IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
 /// A request under construction.
 pub(crate) struct Request {
     kind: u16,

@@ -230,7 +230,7 @@ pub(super) fn all(netlink: &mut Netlink) -> Result<Vec<Route>> {
     netlink.dump(Request::new(RTM_GETROUTE, RouteHeader::default()), Route::parse)
 }
 
-fn about(kind: u16, destination: IpNet, header: RouteHeader) -> Request {
+pub(super) fn about(kind: u16, destination: IpNet, header: RouteHeader) -> Request {
     let (family, destination_length) = (netlink::family(destination.addr()), destination.prefix_len());
     Request::new(kind, RouteHeader { family, destination_length, ..header }).ip(RTA_DST, destination.addr())
 }

@@ -143,12 +143,8 @@ fn read_address(attributes: Attributes<'_>, [family, ip, port]: [u16; 3]) -> Opt
 }
 
 fn put_address(request: Request, [family, ip, port]: [u16; 3], address: SocketAddr) -> Request {
-    let bytes = match address.ip() {
-        IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96).to_be_bytes(),
-        IpAddr::V6(ip) => ip.octets(),
-    };
     request
         .put(family, u16::from(netlink::family(address.ip())))
-        .put(ip, bytes)
+        .put(ip, netlink::padded(address.ip()))
         .put(port, address.port().to_be())
 }

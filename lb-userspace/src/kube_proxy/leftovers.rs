@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use tracing::debug;
 
-use super::retire::retire_ipvs;
+use super::retire::hand_over_ipvs;
 use crate::{
     firewall::kube_proxy_rules,
     host::{Host, inspect::Snapshot, ipset, netlink::Netlink},
@@ -41,9 +41,9 @@ impl Leftovers {
         if self.nftables_tables > 0 {
             kube_proxy_rules::remove_tables().context("cannot remove kube-proxy's nftables tables")?;
         }
-        // IPVS's connections need the chains, and the ipsets tell which virtual servers are kube-proxy's.
+        // IPVS's connections need the filter chains, and the ipsets tell which virtual servers are kube-proxy's.
         if self.ipvs_virtual_servers.is_some() {
-            return retire_ipvs(&mut Host::subscribe()?, excluded, is_overdue).map(drop);
+            return hand_over_ipvs(&mut Host::subscribe()?, excluded, is_overdue).map(drop);
         }
         if self.iptables_chains > 0 {
             kube_proxy_rules::remove_chains().context("cannot remove kube-proxy's iptables chains")?;

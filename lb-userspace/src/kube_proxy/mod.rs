@@ -6,7 +6,6 @@ mod ipvs;
 mod leftovers;
 mod ownership;
 mod retire;
-mod sockets;
 
 pub(crate) use self::{
     frontends::{frontends, has_masquerade_rules},

@@ -5,6 +5,10 @@
 //! connections before the datapath does. Each virtual server is therefore made to let them through:
 //! its real servers get weight 0, and it gains one that is the virtual server itself, reached by
 //! direct routing. IPVS then passes the packet on unchanged, to the egress hook of `lo`.
+//!
+//! Those new connections would still break when the address goes, for two reasons. The kernel gives them
+//! that address as their source. And kube-proxy's rules masquerade them, which ties them to `lo`.
+//! [`hand_over_ipvs`] removes both causes.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -13,105 +17,198 @@ use std::{
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use tracing::info;
+use lb_common::Protocol;
+use tracing::{info, warn};
 
 use super::{
     ipvs::{DIRECT_ROUTING, Ipvs, RealServer, VirtualServer},
     ownership::Ownership,
-    sockets,
 };
-use crate::host::{
-    Host, addresses,
-    cache::NetlinkCache,
-    links::{self, KUBE_IPVS_DEVICE as DEVICE},
-    netlink::{self, Netlink},
+use crate::{
+    firewall::kube_proxy_rules,
+    host::{
+        Host,
+        addresses::{self, InterfaceAddress},
+        cache::NetlinkCache,
+        links::{self, KUBE_IPVS_DEVICE as DEVICE},
+        local_routes,
+        netlink::{self, Netlink},
+        sockets::{self, Socket},
+    },
 };
 
-const UDP: u8 = libc::IPPROTO_UDP as u8;
+const UDP: u8 = Protocol::Udp as u8;
 
 /// What remains of kube-proxy's IPVS mode. All zeros once the change-over is complete.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct IpvsLeftovers {
     /// Its virtual servers that are kept for the sake of open connections.
     pub virtual_servers: usize,
-    /// Those connections, with the node's UDP sockets that have such a server's address as their source.
+    /// Those connections, with the node's sockets that have such a server's address as their source.
     pub connections: u64,
+}
+
+/// Which connections keep their virtual server and its address.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Keep {
+    /// Also those that the virtual server has only let through.
+    All,
+    /// Those that IPVS has scheduled, and those whose source is the address.
+    Dependent,
+    None,
 }
 
 /// Takes the next step in retiring what kube-proxy's IPVS mode left, and says what remains.
 ///
 /// Call it only while the datapath serves every Service. Without `kube-ipvs0` it does nothing.
 /// Virtual servers in the `excluded` ranges are left alone, unless kube-proxy's ipsets list them.
-/// If it `is_overdue`, open connections no longer keep anything.
-pub(crate) fn retire_ipvs(host: &mut Host, excluded: &[IpNet], is_overdue: bool) -> Result<IpvsLeftovers> {
-    let (netlink, cache) = host.refreshed()?;
-    retire(netlink, cache, excluded, is_overdue).context("cannot retire kube-proxy's IPVS state")
+/// It leaves kube-proxy's chains alone.
+pub(crate) fn retire_ipvs(host: &mut Host, excluded: &[IpNet]) -> Result<IpvsLeftovers> {
+    with_remains(host, excluded, |remains| remains.retire(Keep::All))
 }
 
-fn retire(
-    netlink: &mut Netlink,
-    cache: &NetlinkCache,
+/// Like [`retire_ipvs`], but it also removes kube-proxy's NAT chains, and the node's new connections keep nothing.
+///
+/// If that `is_overdue`, it closes the connections that remain.
+pub(super) fn hand_over_ipvs(host: &mut Host, excluded: &[IpNet], is_overdue: bool) -> Result<IpvsLeftovers> {
+    with_remains(host, excluded, |remains| {
+        if kube_proxy_rules::has_nat_chains()? {
+            // What IPVS schedules needs those chains, so it must first stop scheduling.
+            remains.retire_servers(Keep::All)?;
+            kube_proxy_rules::masquerade_from(remains.addresses.iter().map(InterfaceAddress::ip))?;
+            kube_proxy_rules::remove_nat_chains()?;
+        }
+        local_routes::add(remains.netlink, remains.cache, &remains.addresses).context("cannot add routes")?;
+        if is_overdue {
+            remains.abort_sockets()?;
+        }
+        remains.retire(if is_overdue { Keep::None } else { Keep::Dependent })
+    })
+}
+
+fn with_remains(
+    host: &mut Host,
     excluded: &[IpNet],
-    is_overdue: bool,
+    step: impl FnOnce(&mut Remains<'_>) -> Result<IpvsLeftovers>,
 ) -> Result<IpvsLeftovers> {
+    let (netlink, cache) = host.refreshed()?;
     // The device goes last, so without it there is nothing to do and no module to load.
     let Some(device) = cache.devices.values().find(|device| device.is_kube_ipvs()) else {
         return Ok(IpvsLeftovers::default());
     };
-    let mut left = IpvsLeftovers::default();
-    let mut needed = HashSet::new();
-    let mut outcome = Ok(());
-    if let Some(mut ipvs) = Ipvs::open()? {
-        let ownership = Ownership::read(cache, device.index, excluded).context("cannot read its ipsets")?;
-        let mut by_address = BTreeMap::<_, Vec<_>>::new();
-        for server in ipvs.virtual_servers()?.into_iter().filter(|&server| ownership.includes(server)) {
-            by_address.entry(server.address.ip()).or_default().push(server);
-        }
-        let sources = sockets::connected_udp_sources().context("cannot read the node's UDP sockets")?;
-        for (ip, servers) in by_address {
-            // Such a socket could send nothing more once its source had left the device.
-            let is_bound = |&&source: &&IpAddr| source == ip && !ownership.node_addresses.contains(&ip);
-            let retired = if is_overdue {
-                servers.iter().try_for_each(|&server| ipvs.delete(server)).map(|()| 0)
-            } else {
-                retire_address(&mut ipvs, &servers, sources.iter().filter(is_bound).count() as u64)
-            };
-            match retired {
-                Ok(0) => continue,
-                Ok(connections) => left.connections += connections,
-                Err(error) => outcome = Err(error).with_context(|| format!("virtual servers of {ip}")),
-            }
-            left.virtual_servers += servers.len();
-            needed.insert(ip);
-        }
-    }
-
-    if needed.is_empty() {
-        links::delete(netlink, device.index).with_context(|| format!("cannot delete {DEVICE}"))?;
-        info!("removed {DEVICE} and the last of kube-proxy's IPVS virtual servers");
-    } else {
-        for address in
-            cache.addresses.iter().filter(|it| it.index == device.index && !needed.contains(&it.ip()))
-        {
-            addresses::delete(netlink, address).with_context(|| format!("cannot remove {}", address.ip()))?;
-        }
-    }
-    outcome.map(|()| left)
+    Remains::read(netlink, cache, device.index, excluded)
+        .and_then(|mut remains| step(&mut remains))
+        .context("cannot retire kube-proxy's IPVS state")
 }
 
-/// Deletes the virtual servers of one address unless it has `udp_sockets` or any has connections.
-/// Returns the number of both.
+/// `kube-ipvs0`, with its addresses and virtual servers.
+struct Remains<'a> {
+    netlink: &'a mut Netlink,
+    cache: &'a NetlinkCache,
+    device: u32,
+    ownership: Ownership,
+    /// Those that no other device has.
+    addresses: Vec<InterfaceAddress>,
+}
+
+impl<'a> Remains<'a> {
+    fn read(
+        netlink: &'a mut Netlink,
+        cache: &'a NetlinkCache,
+        device: u32,
+        excluded: &[IpNet],
+    ) -> Result<Self> {
+        let ownership = Ownership::read(cache, device, excluded).context("cannot read its ipsets")?;
+        let is_only_there = |it: &&InterfaceAddress| !ownership.node_addresses.contains(&it.ip());
+        let addresses = cache.addresses.iter().filter(is_only_there).copied().collect();
+        Ok(Self { netlink, cache, device, ownership, addresses })
+    }
+
+    /// The node's sockets that could send nothing more once their source had left the device.
+    fn bound_sockets(&self) -> Result<Vec<Socket>> {
+        let held: HashSet<_> = self.addresses.iter().map(InterfaceAddress::ip).collect();
+        let all = sockets::connected().context("cannot read the node's sockets")?;
+        Ok(all.into_iter().filter(|socket| held.contains(&socket.local.ip())).collect())
+    }
+
+    /// A TCP socket without its source would hang. A UDP socket gets an error when it sends.
+    fn abort_sockets(&self) -> Result<()> {
+        let mut tcp = self.bound_sockets()?.into_iter().filter(|socket| socket.protocol == Protocol::Tcp);
+        if let Err(error) = tcp.try_for_each(|socket| sockets::abort(&socket)) {
+            warn!("cannot reset the node's own IPVS connections, so they will time out: {error}");
+        }
+        Ok(())
+    }
+
+    fn retire(&mut self, keep: Keep) -> Result<IpvsLeftovers> {
+        let kept = self.retire_servers(keep)?;
+        if kept.is_empty() {
+            links::delete(self.netlink, self.device).with_context(|| format!("cannot delete {DEVICE}"))?;
+            local_routes::delete_all(self.netlink).context("cannot remove the local routes")?;
+            info!("removed {DEVICE} and the last of kube-proxy's IPVS virtual servers");
+            return Ok(IpvsLeftovers::default());
+        }
+        let on_device = self.cache.addresses.iter().filter(|it| it.index == self.device);
+        for address in on_device.filter(|it| !kept.contains_key(&it.ip())) {
+            addresses::delete(self.netlink, address)
+                .and_then(|()| local_routes::delete(self.netlink, address.ip()))
+                .with_context(|| format!("cannot remove {}", address.ip()))?;
+        }
+        Ok(IpvsLeftovers {
+            virtual_servers: kept.values().map(|left| left.virtual_servers).sum(),
+            connections: kept.values().map(|left| left.connections).sum(),
+        })
+    }
+
+    /// Deletes the virtual servers that nothing needs, and returns what remains of each address that is still needed.
+    fn retire_servers(&mut self, keep: Keep) -> Result<BTreeMap<IpAddr, IpvsLeftovers>> {
+        let mut kept = BTreeMap::<_, IpvsLeftovers>::new();
+        for socket in if keep == Keep::None { Vec::new() } else { self.bound_sockets()? } {
+            kept.entry(socket.local.ip()).or_default().connections += 1;
+        }
+        let Some(mut ipvs) = Ipvs::open()? else { return Ok(kept) };
+        let mut by_address = BTreeMap::<_, Vec<_>>::new();
+        for server in ipvs.virtual_servers()?.into_iter().filter(|&server| self.ownership.includes(server)) {
+            by_address.entry(server.address.ip()).or_default().push(server);
+        }
+        // One address that fails does not hold up the others.
+        let mut outcome = Ok(());
+        for (ip, servers) in by_address {
+            let sockets = kept.get(&ip).map_or(0, |left| left.connections);
+            match retire_address(&mut ipvs, &servers, sockets, keep) {
+                Ok(0) => {}
+                Ok(connections) => {
+                    _ = kept.insert(ip, IpvsLeftovers { virtual_servers: servers.len(), connections })
+                }
+                Err(error) => outcome = Err(error).with_context(|| format!("virtual servers of {ip}")),
+            }
+        }
+        outcome.map(|()| kept)
+    }
+}
+
+/// Deletes the virtual servers of one address unless it is the source of `sockets` or any has connections to `keep`.
 ///
-/// They go together because the node's own sockets have that address as their source too, and only
-/// a virtual server tells of them.
-fn retire_address(ipvs: &mut Ipvs, servers: &[VirtualServer], udp_sockets: u64) -> netlink::Result<u64> {
+/// Returns the number of the more numerous, since IPVS may have counted those sockets too.
+fn retire_address(
+    ipvs: &mut Ipvs,
+    servers: &[VirtualServer],
+    sockets: u64,
+    keep: Keep,
+) -> netlink::Result<u64> {
     let mut tables = Vec::new();
-    let mut connections = udp_sockets;
+    let mut scheduled = 0;
     for &server in servers {
         let reals = ipvs.real_servers(server)?;
-        connections += reals.iter().map(|real| open_connections(server, real)).sum::<u64>();
+        let counts = |real: &&RealServer| match keep {
+            Keep::All => true,
+            Keep::Dependent => real.method != DIRECT_ROUTING,
+            Keep::None => false,
+        };
+        scheduled += reals.iter().filter(counts).map(|real| open_connections(server, real)).sum::<u64>();
         tables.push((server, reals));
     }
+    let connections = scheduled.max(sockets);
     for (server, reals) in tables {
         if connections == 0 { ipvs.delete(server)? } else { let_through(ipvs, server, &reals)? }
     }

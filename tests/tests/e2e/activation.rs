@@ -11,6 +11,8 @@ tests![
     a_node_moves_from_iptables_legacy.needs(&[Feature::LegacyIptables]),
     a_cluster_ip_is_masqueraded_as_a_source_while_ipvs_mode_is_awaited,
     a_node_moves_from_ipvs_mode_and_back.needs(&[Feature::Ipvs, Feature::Link("dummy", "")]),
+    a_move_from_ipvs_mode_can_be_undone_halfway.needs(&[Feature::Ipvs, Feature::Link("dummy", "")]),
+    new_flows_avoid_the_ports_of_kube_proxys_idle_connections,
 ];
 
 const ACTIVATE: &str = "--activate-on-label=viplane/proxy=viplane";
@@ -96,7 +98,16 @@ impl Move {
     }
 
     fn keep_connecting(&self) -> Result<Vec<Load>> {
-        all_ways_in(&self.c, &self.service, Tcp).iter().map(keep_connecting).collect()
+        all_ways_in(&self.c, &self.service, Tcp).iter().map(Load::connecting).collect()
+    }
+
+    /// Waits until so many addresses on `kube-ipvs0` are no longer the source of the node's new connections.
+    fn comes_to_have_local_routes(&self, expected: usize) -> Result<()> {
+        within(scaled(30.0), || {
+            let routes = self.c.a.ip("route show table all type local proto 118")?;
+            ensure!(routes.lines().count() == expected, "the agent's local routes are: {routes}");
+            Ok(())
+        })
     }
 
     fn has_nothing_of_viplane(&self) -> Result<()> {
@@ -106,11 +117,6 @@ impl Move {
         assert_eq!([tc_programs(&self.c.a, "eth0")?, tc_programs(&self.c.a, "lo")?], [[0, 0]; 2]);
         self.comes_to_have("viplane_datapath_installed", "", 0.0)
     }
-}
-
-/// A SYN that is lost as the node changes hands delays its request, and does not fail it.
-fn keep_connecting(dial: &Dial) -> Result<Load> {
-    Load::connecting(&dial.clone().retrying())
 }
 
 fn all_answer(connections: &mut [Connection]) -> Result<()> {
@@ -164,6 +170,12 @@ fn a_node_moves_from_iptables_mode_and_back_and_keeps_what_others_use() -> Resul
     node.take_over()?;
     node.comes_to_have("viplane_kube_proxy_leftovers", "", 2.0)?;
     assert!(iptables("-S POSTROUTING")?.contains("-j KUBE-POSTROUTING"));
+    // The chains that stay do not keep the agent's own table past the timeout.
+    node.c.a.nft("add table ip viplane-handover")?;
+    eventually(|| {
+        ensure!(!node.rules()?.contains("viplane-handover"), "the table for the handover is still there");
+        Ok(())
+    })?;
     iptables("-F CNI-HOSTPORT")?;
     node.comes_to_have("viplane_kube_proxy_leftovers", "", 0.0)?;
     let chains = iptables("-S")?;
@@ -208,23 +220,27 @@ fn a_node_moves_from_iptables_legacy() -> Result<()> {
 }
 
 fn a_node_moves_from_ipvs_mode_and_back() -> Result<()> {
-    let timeout = format!("{}s", scaled(4.0).as_secs());
+    let timeout = format!("{}s", scaled(6.0).as_secs());
     let node = Move::begin("ipvs", &timeout)?;
     let stranger = node.c.a.at(Family::V4, 6443);
-    // The node's own connections have a ClusterIP as their source, so the timeout would break one that is under way.
-    let dials = FAMILIES.map(|family| ways_in(&node.c, &node.service, family, Tcp));
-    let loads = dials
-        .iter()
-        .flat_map(|[pod, _, outside]| [pod, outside])
-        .map(keep_connecting)
-        .collect::<Result<_>>()?;
-    let mut never_ending = node.hold(Tcp)?;
+    let (loads, mut never_ending) = (node.keep_connecting()?, node.hold(Tcp)?);
+    let own = hold_all(&FAMILIES.map(|family| node.c.a.tcp(node.service.vip(family))))?;
     node.label("viplane".into())?;
     node.kube_proxy.kill();
     node.c.a.exec(&format!("ipvsadm -A -t {stranger} -s rr"))?;
     node.comes_to("active")?;
+    node.comes_to_have_local_routes(2)?;
+    let mut later = node.hold(Tcp)?;
     all_answer(&mut never_ending)?;
+    assert!(node.c.a.ip("link")?.contains("kube-ipvs0"), "the timeout came too soon for this test");
     node.comes_to_have("viplane_kube_proxy_leftovers", "", 0.0)?;
+    node.comes_to_have_local_routes(0)?;
+    all_answer(&mut later)?;
+    later.into_iter().try_for_each(Connection::close)?;
+    for connection in own {
+        let error = connection.socket.take_error()?.map(|error| error.kind());
+        assert_eq!(error, Some(std::io::ErrorKind::ConnectionAborted), "{connection}");
+    }
     assert_eq!(node.c.a.exec("ipvsadm --save -n")?, format!("-A -t {stranger} -s rr\n"));
     assert_eq!(node.c.a.exec("ipset list -n")?, "");
 
@@ -237,6 +253,39 @@ fn a_node_moves_from_ipvs_mode_and_back() -> Result<()> {
     finish(loads)
 }
 
+fn a_move_from_ipvs_mode_can_be_undone_halfway() -> Result<()> {
+    let node = Move::begin("ipvs", "1h")?;
+    let kernels_routes = || node.c.a.feed("sh", "ip route show table all | grep kube-ipvs0 | sort");
+    let (before, loads, mut first) = (kernels_routes()?, node.keep_connecting()?, node.hold(Tcp)?);
+    node.label("viplane".into())?;
+    node.kube_proxy.kill();
+    node.comes_to_have_local_routes(2)?;
+    node.label(Value::Null)?;
+    node.comes_to("waiting_for_kube_proxy")?;
+    node.kube_proxy.start()?;
+    node.comes_to("standby")?;
+    node.has_nothing_of_viplane()?;
+    node.comes_to_have_local_routes(0)?;
+    assert_eq!(kernels_routes()?, before);
+    all_answer(&mut first)?;
+    finish(loads)
+}
+
+fn new_flows_avoid_the_ports_of_kube_proxys_idle_connections() -> Result<()> {
+    let c = Cluster::builder().build()?;
+    let service = Service::new(1).with_node_port().backends(&[&c.b1]);
+    let kube_proxy = crate::predecessor::start(&c, "nftables", &[&service], &[])?;
+    let dial = c.outside.tcp(service.on(&c.a, Family::V4));
+    let mut idle = hold_all(&vec![dial.clone(); 300])?;
+    kube_proxy.kill();
+    c.agent.start()?;
+    // While its rules are there, netfilter chooses the ports.
+    kube_proxy.cleanup()?;
+    // By chance, about nine of these would get the port of an idle connection.
+    dial.backends(2000)?;
+    all_answer(&mut idle)
+}
+
 /// It stops where kube-proxy's first sync would be half done: the node holds the ClusterIP, and has no masquerade rule.
 fn a_cluster_ip_is_masqueraded_as_a_source_while_ipvs_mode_is_awaited() -> Result<()> {
     let c = Cluster::builder().api_server().flags(&["--proxy-mode=ipvs"]).start()?;
@@ -245,6 +294,7 @@ fn a_cluster_ip_is_masqueraded_as_a_source_while_ipvs_mode_is_awaited() -> Resul
     c.agent.set_flags(&["--proxy-mode=ipvs", ACTIVATE]);
     c.agent.spawn()?;
     logs(&c.agent, &["still serving Services, because kube-proxy does not answer"])?;
+    logs(&c.agent, &["new connections get netfilter NAT: kube-proxy is starting in IPVS mode"])?;
     for family in FAMILIES {
         c.a0.tcp(service.vip(family)).reaches(&[&c.b1])?;
         let source = service.vip(family).ip();

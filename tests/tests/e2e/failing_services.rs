@@ -24,10 +24,7 @@ fn run_pod(api: &ApiServer, name: &str, app: &str, host: &Host) -> Result<()> {
     let pod = json!({"metadata": {"name": name, "labels": {"app": app}}, "spec": spec});
     // The namespace's service account may not be there yet.
     within(scaled(60.0), || api.request("POST", PODS, &pod))?;
-    let (address, ready) = (host.address(V4), json!({"type": "Ready", "status": "True"}));
-    let status =
-        json!({"phase": "Running", "podIP": address, "podIPs": [{"ip": address}], "conditions": [ready]});
-    api.request("PATCH", &format!("{PODS}/{name}/status"), &json!({"status": status})).map(drop)
+    api.mark_pod_ready(name, host.address(V4))
 }
 
 /// Creates a Service on port 80, and returns its address.

@@ -29,10 +29,7 @@ fn run_pods(api: &ApiServer, track: &str, hosts: &[&Host]) -> Result<Vec<String>
     for (name, host) in names.iter().zip(hosts) {
         let binding = json!({"metadata": {"name": name}, "target": {"name": host.node_name()}});
         api.request("POST", &format!("{PODS}/{name}/binding"), &binding)?;
-        let (address, ready) = (host.address(Family::V4), json!({"type": "Ready", "status": "True"}));
-        let status =
-            json!({"phase": "Running", "podIP": address, "podIPs": [{"ip": address}], "conditions": [ready]});
-        api.request("PATCH", &format!("{PODS}/{name}/status"), &json!({"status": status}))?;
+        api.mark_pod_ready(name, host.address(Family::V4))?;
     }
     Ok(names)
 }

@@ -42,12 +42,7 @@ pub fn coredns() -> Result<Option<PathBuf>> {
         setup::announce(format_args!("coredns from conda-forge into {}", bin.display()));
         let scratch = tempfile::tempdir_in(workspace::cache())?;
         let prefix = scratch.path().join("prefix");
-        process::command("micromamba")
-            .args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge", "--no-deps"])
-            .arg("--prefix")
-            .arg(&prefix)
-            .arg("coredns")
-            .run()?;
+        setup::micromamba(&prefix).args(["--no-deps", "coredns"]).run()?;
         fs::create_dir_all(&bin)?;
         fs::rename(prefix.join("bin/coredns"), bin.join("coredns"))?;
     }

@@ -67,7 +67,7 @@ pub fn announce(what: impl Display) {
 }
 
 /// A command that installs packages from conda-forge, and no other channel, into `prefix`.
-fn micromamba(prefix: &std::path::Path) -> std::process::Command {
+pub fn micromamba(prefix: &std::path::Path) -> std::process::Command {
     let mut command = crate::process::command("micromamba");
     command.args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge", "--prefix"]);
     command.arg(prefix);

@@ -30,7 +30,7 @@ use crate::{
 
 /// The phase of a node that has a datapath and no label.
 pub(super) async fn phase(config: &Config, kube_proxy_is_ready: bool) -> Phase {
-    match Maps::open(&Pins::default()).and_then(|maps| remaining_connections(&maps)) {
+    match maps().and_then(|maps| remaining_connections(&maps)) {
         Ok(Some(connections)) if connections.is_empty() => Phase::Standby,
         Ok(Some(_)) => Phase::Draining,
         _ if kube_proxy_is_ready || check_kube_proxy(config, &mut None).await.is_ok() => {
@@ -87,7 +87,7 @@ async fn check_kube_proxy(config: &Config, awaited: &mut Option<BTreeSet<SocketA
 /// The ClusterIPs, each with a port, at which the datapath has a backend.
 fn cluster_ips() -> Result<BTreeSet<SocketAddr>> {
     let mut served = BTreeSet::new();
-    Maps::open(&Pins::default())?.frontends.scan(|key, frontend| {
+    maps()?.frontends.scan(|key, frontend| {
         if frontend.kind() == FrontendKind::ClusterIp && frontend.flags.has(FrontendFlags::HAS_BACKENDS) {
             served.insert(Endpoint::new(key.addr, key.port).into());
         }
@@ -97,7 +97,7 @@ fn cluster_ips() -> Result<BTreeSet<SocketAddr>> {
 
 /// Conntrack knows the node's own UDP flows as untranslated, so kube-proxy's rules would never see them.
 fn release_own_udp_flows() -> Result<()> {
-    let (maps, mut conntrack, mut own) = (Maps::open(&Pins::default())?, Conntrack::connect()?, Vec::new());
+    let (maps, mut conntrack, mut own) = (maps()?, Conntrack::connect()?, Vec::new());
     conntrack.scan(Status::empty(), |entry| {
         let tuple = entry.key.tuple;
         let is_untranslated_udp =
@@ -125,10 +125,10 @@ pub(super) async fn drain(handover_timeout: Duration) {
 }
 
 fn is_drained(is_overdue: bool) -> Result<bool> {
-    let (pins, maps) = (Pins::default(), Maps::open(&Pins::default())?);
+    let maps = maps()?;
     let Some(connections) = remaining_connections(&maps)? else { return Ok(false) };
     if is_overdue && !connections.is_empty() {
-        let closed = Control::open(&pins)?.close(&maps, &connections)?;
+        let closed = Control::open(&Pins::default())?.close(&maps, &connections)?;
         warn!("closed {closed} connections, which were still open at the end of --handover-timeout");
     }
     Ok(connections.is_empty())
@@ -143,11 +143,10 @@ fn remaining_connections(maps: &Maps) -> Result<Option<Vec<Target>>> {
     if takes_new_connections {
         return Ok(None);
     }
-    let mut open = Vec::new();
-    maps.scan_front_entries(|&key, flow| {
-        if !flow.state().is_over() && !flow.flags.has(FlowFlags::NETFILTER) {
-            open.push(Target { key, cookie: flow.cookie.into() });
-        }
-    })?;
-    Ok(Some(open))
+    Ok(Some(maps.open_flows(|flow| !flow.flags.has(FlowFlags::NETFILTER))?))
+}
+
+/// The maps as they are now. The Service loop replaces those that it outgrows.
+fn maps() -> Result<Maps> {
+    Maps::open(&Pins::default())
 }

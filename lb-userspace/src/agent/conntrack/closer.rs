@@ -135,7 +135,9 @@ impl Closer {
         let Some(backend) = backend.filter(|_| tuple.protocol != Protocol::Tcp as u8) else { return Ok(()) };
         for zone in self.zones.all() {
             let key = Key { tuple: *tuple, zone };
-            if let Some(entry) = self.conntrack.get(&key)?.filter(|entry| entry.reply_source != backend) {
+            if let Some(entry) =
+                self.conntrack.get(&key)?.filter(|entry| entry.reply.sender() != backend.into())
+            {
                 self.conntrack.delete(&key, Some(entry.id))?;
             }
         }

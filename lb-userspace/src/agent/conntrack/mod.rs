@@ -6,6 +6,7 @@
 
 mod closer;
 mod connections;
+mod earlier;
 mod leaks;
 mod rules;
 mod sweep;
@@ -15,6 +16,7 @@ use std::sync::mpsc;
 
 use anyhow::{Context, Result};
 
+pub(super) use self::earlier::record_connections;
 use self::{closer::Closer, connections::Connections, leaks::Leaks, sweep::Sweep};
 use super::supervisor::Supervisor;
 use crate::datapath::Maps;

@@ -95,7 +95,7 @@ mod tests {
     fn after_idling(tcp_state: Option<TcpState>, granted: u32, connection: Connection) -> Option<Change> {
         let entry = Entry {
             key: Key::new(Tuple::default()),
-            reply_source: ([0; 4], 0).into(),
+            reply: Default::default(),
             status: Status::ASSURED,
             timeout: granted - 10,
             tcp_state,

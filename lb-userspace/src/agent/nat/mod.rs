@@ -34,7 +34,7 @@ use self::{
 };
 use super::faults::Faults;
 use crate::{
-    config::Config,
+    config::{Config, Mode, Phase},
     datapath::Maps,
     model::{Family, printable},
     plan::Writes,
@@ -59,6 +59,9 @@ pub(super) enum Change {
 
 pub(super) struct NatState {
     choice: Choice,
+    /// Whether kube-proxy is about to start in IPVS mode. It creates each virtual server before that server's backends,
+    /// and IPVS refuses the node's own connections in between, unless netfilter has translated them first.
+    awaits_ipvs: bool,
     /// What the `nat` map says, once this agent has written it.
     published: Option<Decision>,
     /// `None` while there are none, or they must be built again.
@@ -86,6 +89,7 @@ impl NatState {
                 config.nat,
                 Decision { nat: status.in_force(), cause: status.cause().into() },
             ),
+            awaits_ipvs: config.phase == Phase::WaitingForKubeProxy && config.mode == Mode::Ipvs,
             published: None,
             tables: None,
             has_tables: tables::any_exists(),
@@ -99,7 +103,8 @@ impl NatState {
 
     /// Takes in the node's rules that need netfilter NAT. They count from the next [`prepare`](Self::prepare).
     pub fn set_rules(&mut self, rules: &[String]) {
-        self.choice.set_rules(rules, Instant::now());
+        let ipvs = self.awaits_ipvs.then(|| "kube-proxy is starting in IPVS mode".to_owned());
+        self.choice.set_rules(&[rules, ipvs.as_slice()].concat(), Instant::now());
     }
 
     /// Whether BPF NAT is in force only because no rule needs the other.

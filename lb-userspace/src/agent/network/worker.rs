@@ -260,9 +260,8 @@ impl<'a> Worker<'a> {
             self.devices.faults().next().is_none() && self.devices.report.pod_faults.is_empty();
         // With an activation, its own thread does this, and only while kube-proxy is not running.
         if self.config.activation.is_none() && self.desired.serves_every_service && serves_every_device {
-            let left =
-                kube_proxy::retire_ipvs(&mut self.devices.host, &self.config.ipvs_exclude_cidrs, false)?;
-            self.leaving_ipvs = left.virtual_servers > 0;
+            let left = kube_proxy::retire_ipvs(&mut self.devices.host, &self.config.ipvs_exclude_cidrs)?;
+            self.leaving_ipvs = left.connections > 0;
         }
         Ok(())
     }

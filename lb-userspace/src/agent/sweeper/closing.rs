@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, io};
 
-use lb_common::{BackendStatus, Flow, UsageKey, control::Target};
+use lb_common::{BackendStatus, Flow, UsageKey};
 use tracing::info;
 
 use crate::{agent::served::Shared, datapath::Maps};
@@ -19,12 +19,7 @@ pub(super) fn close_connections(shared: &Shared, backends: Vec<UsageKey>) -> io:
     if in_use.is_empty() {
         return Ok(());
     }
-    let mut targets = Vec::new();
-    maps.scan_front_entries(|&key, flow| {
-        if in_use.contains(&flow.usage_key()) && !flow.state().is_over() {
-            targets.push(Target { key, cookie: flow.cookie.into() });
-        }
-    })?;
+    let targets = maps.open_flows(|flow| in_use.contains(&flow.usage_key()))?;
     let control = shared.lock().control.clone();
     let closed = control.close(&maps, &targets)?;
     if closed > 0 {

@@ -106,7 +106,7 @@ impl Scan<'_> {
         if is_translated {
             self.dialled.insert(tuple.receiver().into(), frontend.service);
         }
-        let backend = UsageKey { service: frontend.service, backend: entry.reply_source.into() };
+        let backend = UsageKey { service: frontend.service, backend: entry.reply.sender() };
         let has_left = self.shared.lock().has_left(&backend);
         Ok(has_left && !self.is_a_flows(entry)?)
     }
@@ -126,7 +126,7 @@ impl Scan<'_> {
         let flow =
             self.maps.flow_entry(&FlowKey::of(&entry.key.tuple))?.filter(|it| it.role() == Role::Front);
         Ok(flow.is_some_and(|flow| match flow.flags.has(FlowFlags::NETFILTER) {
-            true => entry.reply_source == flow.backend().into(),
+            true => entry.reply.sender() == flow.backend(),
             false => !entry.status.contains(Status::DNAT),
         }))
     }
