@@ -164,14 +164,16 @@ fn age(time: Timestamp) -> u64 {
 
 /// What is wrong with an installed datapath.
 pub fn problems(maps: &Maps, inventory: &Inventory, attachments: &[Attachment]) -> Result<Vec<Problem>> {
-    const READ_THE_LOG: &str = "read the agent's log";
+    const READ_THE_LOG: &str = "check the agent's log";
     let status = maps.status.get()?;
     let mut problems = Vec::new();
     let mut add = |message: String, remedy| problems.push(Problem { message, remedy });
     match timestamp(status.synced).map(age) {
         _ if !inspect::agent_is_running() => add(
-            "lb-agent is not running: traffic still flows, but changes to Services and new Pods are not applied".into(),
-            "start it, or remove viplane with `lb-agent --cleanup`",
+            "lb-agent is not running. Traffic is still forwarded, but changes \
+             to Services and new Pods are not applied"
+                .into(),
+            "start lb-agent, or remove viplane with `lb-agent --cleanup`",
         ),
         None => add("the agent has not finished its first sync".into(), READ_THE_LOG),
         Some(age) if age > 2 * u64::from(status.sync_period) + 1 => {
@@ -188,7 +190,7 @@ pub fn problems(maps: &Maps, inventory: &Inventory, attachments: &[Attachment]) 
     if let Some(manifests) = maps.manifest_status()?.filter(|it| it.rejected > 0) {
         let files = units::plural(manifests.rejected as usize, "manifest file");
         let message = format!("the agent has rejected {files}: {}", manifests.first_error());
-        add(message, "correct the file; until then, its last valid content is used");
+        add(message, "correct the file. Until then, the agent uses its last valid content");
     }
     if status.refused > 0 {
         let services = units::plural(status.refused as usize, "Service");
@@ -203,7 +205,11 @@ pub fn problems(maps: &Maps, inventory: &Inventory, attachments: &[Attachment]) 
     let bare = unattached(inventory, attachments);
     if !bare.is_empty() {
         let message = format!("a BPF program is missing from {}", units::some_of(&bare));
-        add(message, "a running agent attaches it, or says in its log why it cannot");
+        add(
+            message,
+            "a running agent attaches the program automatically. If it does \
+             not, check the agent's log for the reason",
+        );
     }
     Ok(problems)
 }
@@ -214,9 +220,10 @@ pub fn conntrack_problem(ConntrackUse { entries, limit }: ConntrackUse) -> Optio
     let percent = (100 * entries).checked_div(limit).filter(|&percent| percent >= NEARLY_FULL_PERCENT)?;
     Some(Problem {
         message: format!(
-            "conntrack is {percent}% full, with {entries} of {limit} entries: when it is full, the node drops new connections"
+            "conntrack is {percent}% full, with {entries} of {limit} entries. When \
+             it is full, the node drops new connections"
         ),
-        remedy: "find the source with `conntrack -L`, or raise --conntrack-max-per-core",
+        remedy: "find out what creates the entries with `conntrack -L`, or raise --conntrack-max-per-core",
     })
 }
 

@@ -25,8 +25,9 @@ pub(crate) fn check() -> Vec<Unsupported> {
     let read = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
     if preempts_tc_programs(&read("osrelease"), &read("version")) {
         found.push(Unsupported {
-            cause: "on a PREEMPT_RT kernel from Linux 6.18 on, tc programs can preempt each other, and would mix up packets",
-            remedy: "use a kernel without PREEMPT_RT, or a real-time kernel before 6.18",
+            cause: "this is a PREEMPT_RT kernel of Linux 6.18 or later, where tc programs can preempt each \
+                 other. viplane would mix up the data of different packets",
+            remedy: "use a kernel without PREEMPT_RT, or a real-time kernel older than 6.18",
         });
     }
     found

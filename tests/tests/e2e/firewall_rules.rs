@@ -36,7 +36,7 @@ fn needs(node: &Host) -> Result<(Needs, String)> {
     let says =
         |level| findings(node, "doctor --nat=bpf", "firewall", level).map(|it| Value::from(it).to_string());
     let (failures, notes) = (says("failure")?, says("ok")?);
-    let needs = match (failures != "[]", notes.contains("the fast path is off")) {
+    let needs = match (failures != "[]", notes.contains("the fast path is disabled")) {
         (false, false) => Nothing,
         (true, false) => Netfilter,
         (false, true) => EachPacket,

@@ -169,5 +169,5 @@ fn nftables_mode_leaves_a_forward_policy_alone() -> Result<()> {
     drop_by_default(&c)?;
     c.agent.start()?;
     comes_to_forward_by(&c, &["ACCEPT"])?;
-    finds(&c.a, "policy", "warning", "iptables filter FORWARD drops by default")
+    finds(&c.a, "policy", "warning", "iptables filter FORWARD drops packets by default")
 }

@@ -58,7 +58,12 @@ fn the_remedy_for_a_drop_policy_satisfies_it() -> Result<()> {
     node.nft("table inet wall { chain through { type filter hook forward priority 0; counter; reject; }; }")?;
     follow_the_remedies(&node, 2)?;
     node.exec("ip6tables -P FORWARD DROP")?;
-    finds(&node, "policy", "ok", "ip6tables filter FORWARD drops by default: in iptables and ipvs mode")
+    finds(
+        &node,
+        "policy",
+        "ok",
+        "ip6tables filter FORWARD drops packets by default. In iptables and ipvs mode",
+    )
 }
 
 fn a_legacy_drop_policy_gets_its_commands() -> Result<()> {
@@ -110,15 +115,15 @@ fn fine_until_viplane_is_installed(mode: &str) -> Result<()> {
         }}"
     ))?;
     assert_eq!(findings(&c.a, "doctor --nat=bpf --node-port-range=1-2", "firewall", "failure")?.len(), 2);
-    finds(&c.a, "firewall", "ok", "netfilter NAT serves this node: rule ")?;
+    finds(&c.a, "firewall", "ok", "this node needs netfilter NAT, because rule ")?;
     c.a.nft("delete table inet wall")?;
 
     c.agent.start()?;
-    finds(&c.a, "kube-proxy", "failure", "running beside viplane")?;
+    finds(&c.a, "kube-proxy", "failure", "running at the same time as viplane")?;
     old.kill();
-    finds(&c.a, "kube-proxy", "failure", &format!("its {mode} rules remain"))?;
+    finds(&c.a, "kube-proxy", "failure", &format!("{mode} rules are still installed"))?;
     old.cleanup()?;
-    finds(&c.a, "kube-proxy", "ok", "no trace")
+    finds(&c.a, "kube-proxy", "ok", "no kube-proxy process or rules")
 }
 
 fn a_live_node_is_healthy_until_it_is_damaged() -> Result<()> {

@@ -61,7 +61,7 @@ fn connections_survive_and_only_kube_proxys_state_goes() -> Result<()> {
     check.that("an idle address goes at once", [eventually(|| lacks(&c, &format!(" {}/", on_the_lan.v4)))]);
     check.that("TCP connections survive", answers(&mut tcp));
     check.that("UDP sockets go on", answers(&mut udp));
-    check.that("doctor says to wait", [finds(&c.a, "kube-proxy", "warning", "kube-ipvs0 remains")]);
+    check.that("doctor says to wait", [finds(&c.a, "kube-proxy", "warning", "kube-ipvs0 still exists")]);
     check.that("no request was lost", talking.into_iter().map(|load| load.finish().map(drop)));
 
     // New connections must follow a change that IPVS never hears of.
@@ -83,7 +83,10 @@ fn connections_survive_and_only_kube_proxys_state_goes() -> Result<()> {
 
     c.a.feed("sh", TIDY)?;
     assert_eq!(c.a.exec("ipset list -n")?, "");
-    check.that("the commands leave no trace", [finds(&c.a, "kube-proxy", "ok", "no trace")]);
+    check.that(
+        "the commands leave no trace",
+        [finds(&c.a, "kube-proxy", "ok", "no kube-proxy process or rules")],
+    );
     check.that("new connections work without the chains", served());
     check.that("those opened during the change survive", answers(&mut later));
     check.that("the stranger's connection survives", answers(&mut strangers));

@@ -20,30 +20,34 @@ pub fn rules(node: &Node<'_>) -> Result<Vec<Finding>> {
     let fast_path_for_all = node.settings().is_some_and(|it| it.flags.has(SettingsFlags::FAST_PATH_FOR_ALL));
     let needs = Policies::read().analyse(&node.traffic, fast_path_for_all);
     let mut findings = match (node.nat()?, needs.netfilter_nat.split_first()) {
-        (_, None) => vec![Finding::ok("no rule or policy needs netfilter NAT")],
+        (_, None) => vec![Finding::ok("no firewall rule, routing rule or IPsec policy needs netfilter NAT")],
         (NatChoice::Bpf, Some(_)) => {
             let failure = |cause| {
                 Level::Failure.finding(
-                    format!("{cause}, so BPF NAT gets it wrong"),
-                    "use --nat=auto or --nat=netfilter",
+                    format!("BPF NAT does not work correctly on this node, because {cause}"),
+                    "run the agent with --nat=auto or --nat=netfilter",
                 )
             };
             needs.netfilter_nat.iter().map(failure).collect()
         }
-        (_, Some((first, []))) => vec![Finding::ok(format!("netfilter NAT serves this node: {first}"))],
+        (_, Some((first, []))) => {
+            vec![Finding::ok(format!("this node needs netfilter NAT, because {first}"))]
+        }
         (_, Some((first, others))) => {
             let others = units::plural(others.len(), "other reason");
-            vec![Finding::ok(format!("netfilter NAT serves this node: {first}, and {others}"))]
+            vec![Finding::ok(format!("this node needs netfilter NAT, because {first} (and for {others})"))]
         }
     };
     let limits = needs.fast_path.causes();
-    findings.extend(
-        limits.map(|cause| Finding::ok(format!("the fast path is off on the devices concerned: {cause}"))),
-    );
+    findings.extend(limits.map(|cause| {
+        Finding::ok(format!("the fast path is disabled on the affected devices, because {cause}"))
+    }));
     findings.extend(node.tables.iter().filter_map(borrowed_chain));
     if !node.traffic.knows_cluster_ips() && !node.tables.is_empty() && node.nat()? == NatChoice::Bpf {
-        let message = "no Service address is known here, so rules on addresses were not checked";
-        findings.push(Level::Warning.finding(message, "name the ranges with --service-cidr"));
+        let message = "no Service addresses are known on this node, so firewall rules \
+             that match on addresses were not checked";
+        findings
+            .push(Level::Warning.finding(message, "pass the cluster's Service CIDRs with --service-cidr"));
     }
     Ok(findings)
 }
@@ -58,8 +62,12 @@ fn borrowed_chain(table: &Table) -> Option<Finding> {
     };
     let place = place(table, table.chains.iter().find(borrows)?);
     Some(Level::Failure.finding(
-        format!("{place} uses {MARK_FOR_MASQUERADE}, which goes with kube-proxy: pods with host ports will then fail to start"),
-        "remove externalSetMarkChain from the portmap plugin's configuration, and restart those pods",
+        format!(
+            "{place} uses {MARK_FOR_MASQUERADE}, which is one of kube-proxy's chains. After \
+             kube-proxy is removed, pods with a hostPort will fail to start"
+        ),
+        "remove externalSetMarkChain from the portmap plugin's configuration, \
+         and restart the pods that have a hostPort",
     ))
 }
 
@@ -87,15 +95,25 @@ pub fn drop_policies(node: &Node<'_>) -> Result<Vec<Finding>> {
             match base.hook {
                 Some(Hook::Forward) if accepts_mark => {}
                 Some(Hook::Forward) if agent_will_accept => findings.push(Finding::ok(format!(
-                    "{place} drops by default: in iptables and ipvs mode, the agent will accept Service traffic there"
+                    "{place} drops packets by default. In iptables and ipvs mode, the agent \
+                     will add rules there that accept Service traffic"
                 ))),
                 Some(Hook::Forward) => findings.push(Level::Warning.finding(
-                    format!("{place} drops by default, and viplane adds no accept rule for Service traffic"),
-                    format!("unless the CNI accepts it already: {}", accept_commands(table, base, mark)),
+                    format!(
+                        "{place} drops packets by default, and viplane does not add a \
+                         rule that accepts Service traffic"
+                    ),
+                    format!(
+                        "if the CNI does not already accept Service traffic, run: {}",
+                        accept_commands(table, base, mark)
+                    ),
                 )),
                 Some(Hook::Input) => findings.push(Level::Warning.finding(
-                    format!("{place} drops by default, and viplane adds no accept rule"),
-                    "accept the health-check NodePorts, and the target ports of backends on the node's network",
+                    format!(
+                        "{place} drops packets by default, and viplane does not add an accept rule to it"
+                    ),
+                    "add rules that accept the health-check NodePorts, and the \
+                     target ports of hostNetwork backends",
                 )),
                 _ => {}
             }

@@ -27,18 +27,20 @@ const HELPERS: [(&str, BpfHelper); 3] = [
 pub fn features(node: &Node<'_>) -> Result<Vec<Finding>> {
     let missing = missing()?;
     if !missing.is_empty() {
-        return Ok(vec![Level::Failure.finding(format!("the kernel lacks {}", missing.join(", ")), UPGRADE)]);
+        return Ok(vec![
+            Level::Failure.finding(format!("the kernel does not support {}", missing.join(", ")), UPGRADE),
+        ]);
     }
     let unsupported = kernel::check().into_iter();
     let mut findings: Vec<_> = unsupported.map(|it| Level::Failure.finding(it.cause, it.remedy)).collect();
     if std::fs::read_to_string("/proc/sys/net/core/bpf_jit_enable").is_ok_and(|value| value.trim() == "0") {
-        let message = "the BPF compiler is off, and the programs need it";
+        let message = "the BPF JIT compiler is disabled, but viplane's BPF programs require it";
         findings.push(Level::Failure.finding(message, "sysctl -w net.core.bpf_jit_enable=1"));
     }
     if !hooks::has_tcx()? {
         findings.push(without_tcx(&node.network.with_ingress_qdisc()));
     }
-    Ok(or_ok(findings, "it has the BPF features that viplane needs, and TCX"))
+    Ok(or_ok(findings, "the kernel supports TCX and all BPF features that viplane needs"))
 }
 
 fn missing() -> Result<Vec<&'static str>> {
@@ -54,21 +56,29 @@ fn missing() -> Result<Vec<&'static str>> {
 }
 
 fn without_tcx(with_ingress_qdisc: &[String]) -> Finding {
-    let remedy = "use Linux 6.6 or later, or give no pod a kubernetes.io/egress-bandwidth limit";
+    let remedy = "use Linux 6.6 or later, or do not set kubernetes.io/egress-bandwidth on any pod";
     if with_ingress_qdisc.is_empty() {
-        let message = "the kernel has no TCX, so pods with an egress bandwidth limit cannot be served";
+        let message = "the kernel does not support TCX, so viplane cannot serve pods \
+             that have an egress bandwidth limit";
         return Level::Warning.finding(message, remedy);
     }
     let devices = units::some_of(with_ingress_qdisc);
-    Level::Failure
-        .finding(format!("the kernel has no TCX, and an `ingress` qdisc keeps viplane off {devices}"), remedy)
+    Level::Failure.finding(
+        format!(
+            "the kernel does not support TCX, so viplane cannot attach to devices \
+             that have an `ingress` qdisc: {devices}"
+        ),
+        remedy,
+    )
 }
 
 pub fn bpffs(_: &Node<'_>) -> Result<Vec<Finding>> {
     Ok(vec![if statfs(BPFFS).is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC) {
-        Finding::ok(format!("mounted at {BPFFS}"))
+        Finding::ok(format!("the BPF file system is mounted at {BPFFS}"))
     } else {
-        let remedy = format!("the chart mounts it; without the chart: mount -t bpf bpf {BPFFS}");
-        Level::Warning.finding(format!("not mounted at {BPFFS}"), remedy)
+        let remedy = format!(
+            "the Helm chart mounts it for you. If you do not use the chart, run: mount -t bpf bpf {BPFFS}"
+        );
+        Level::Warning.finding(format!("the BPF file system is not mounted at {BPFFS}"), remedy)
     }])
 }

@@ -31,33 +31,44 @@ pub fn leftovers(node: &Node<'_>) -> Result<Vec<Finding>> {
     let process = inspect::processes_named("kube-proxy").pop_first();
     let mut findings = Vec::new();
     match (node.maps.is_some(), process, mode) {
-        (false, _, Some(mode)) => findings.push(Finding::ok(format!("it serves this node, in {mode} mode"))),
-        (false, Some(_), None) => findings.push(Finding::ok("it is running")),
+        (false, _, Some(mode)) => {
+            findings.push(Finding::ok(format!("kube-proxy serves this node in {mode} mode")))
+        }
+        (false, Some(_), None) => findings.push(Finding::ok("kube-proxy is running")),
         (true, Some(id), _) => findings.push(Level::Failure.finding(
-            format!("it is running beside viplane, as process {id}"),
-            "keep its DaemonSet off this node; `kubeadm upgrade` reinstalls it while its ConfigMap exists",
+            format!("kube-proxy is running at the same time as viplane (PID {id})"),
+            "exclude this node from the kube-proxy DaemonSet. `kubeadm upgrade` \
+             reinstalls kube-proxy as long as its ConfigMap exists",
         )),
         (true, None, Some("IPVS")) => findings.push(ipvs_leftovers(node.ipvs.as_ref())),
         (true, None, Some(mode)) => findings.push(Level::Failure.finding(
             format!(
-                "its {mode} rules remain, and send the node's own connections to the backends of that time"
+                "kube-proxy's {mode} rules are still installed. They send the node's own \
+                 connections to an outdated list of backends"
             ),
-            "make sure that it is off this node, then run `kube-proxy --cleanup` here, or reboot",
+            "make sure that kube-proxy no longer runs on this node. Then run \
+             `kube-proxy --cleanup` on the node, or reboot it",
         )),
         (_, None, None) => {}
     }
-    Ok(or_ok(findings, "no trace of it"))
+    Ok(or_ok(findings, "no kube-proxy process or rules were found"))
 }
 
 fn ipvs_leftovers(ipvs: Option<&IpvsMode>) -> Finding {
     match ipvs {
         Some(ipvs) => Level::Warning.finding(
-            format!("kube-ipvs0 remains, with {}", units::plural(ipvs.virtual_servers.len(), "virtual server")),
-            "wait: the agent removes each when its connections end. If they grow in number, kube-proxy is back",
+            format!(
+                "the device kube-ipvs0 still exists, and IPVS still has {}",
+                units::plural(ipvs.virtual_servers.len(), "virtual server")
+            ),
+            "wait for the agent to remove each virtual server after its connections have \
+             closed. If their number grows, kube-proxy is running again",
         ),
         None => Level::Warning.finding(
-            "the chains and ipsets of its IPVS mode remain, and keep SNATed flows off the fast path",
-            "reboot, or run `kube-proxy --cleanup` here, which also deletes other software's IPVS services",
+            "the chains and ipsets of kube-proxy's IPVS mode still exist. They \
+             prevent SNATed flows from using the fast path",
+            "reboot the node, or run `kube-proxy --cleanup` on it. That command also \
+             deletes the IPVS services of other software",
         ),
     }
 }
@@ -71,7 +82,10 @@ pub fn arp(node: &Node<'_>) -> Result<Vec<Finding>> {
         return Ok(vec![Finding::ok("no address depends on kube-ipvs0 for ARP")]);
     }
     Ok(vec![Level::Warning.finding(
-        format!("only kube-ipvs0 makes this node answer ARP for {}", units::some_of(&answered)),
-        "unless another node holds the address, announce it with MetalLB or kube-vip, or route it to a node",
+        format!(
+            "this node answers ARP for these addresses only because they are assigned to kube-ipvs0: {}",
+            units::some_of(&answered)
+        ),
+        "if no other node has the address, announce it with MetalLB or kube-vip, or route it to a node",
     )])
 }

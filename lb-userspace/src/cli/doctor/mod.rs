@@ -56,7 +56,7 @@ pub fn examine(options: &Options, pins: &Pins) -> Result<Vec<Finding>> {
     for (check, run) in CHECKS {
         let found = run(&node).unwrap_or_else(|error| {
             let remedy = "run as root, or with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
-            vec![Level::Failure.finding(format!("cannot check: {error:#}"), remedy)]
+            vec![Level::Failure.finding(format!("cannot run this check: {error:#}"), remedy)]
         });
         findings.extend(found.into_iter().map(|finding| Finding { check, ..finding }));
     }
@@ -88,7 +88,7 @@ impl<'a> Node<'a> {
 
 fn sysctls(node: &Node<'_>) -> Result<Vec<Finding>> {
     let fault = |fault: String| {
-        let (message, remedy) = fault.rsplit_once(": ").unwrap_or((&fault, "correct it"));
+        let (message, remedy) = fault.rsplit_once(": ").unwrap_or((&fault, "correct this setting"));
         Level::Failure.finding(message, remedy)
     };
     let families = Family::ALL.into_iter().filter(|&family| node.serves(family));
@@ -100,23 +100,25 @@ fn sysctls(node: &Node<'_>) -> Result<Vec<Finding>> {
             format!("sysctl -w {unmet}"),
         ));
     }
-    Ok(or_ok(findings, "forwarding is on, and nothing is in the way"))
+    Ok(or_ok(findings, "IP forwarding is enabled, and no sysctl conflicts with viplane"))
 }
 
 fn conntrack(_: &Node<'_>) -> Result<Vec<Finding>> {
-    let Some(table) = sysctl::conntrack_use() else { return Ok(vec![Finding::ok("not loaded")]) };
+    let Some(table) = sysctl::conntrack_use() else {
+        return Ok(vec![Finding::ok("conntrack is not loaded")]);
+    };
     let level = if table.entries >= table.limit { Level::Failure } else { Level::Warning };
     let finding =
         status::conntrack_problem(table).map(|problem| level.finding(problem.message, problem.remedy));
-    Ok(or_ok(finding.into_iter().collect(), "its table has room"))
+    Ok(or_ok(finding.into_iter().collect(), "the conntrack table has enough free entries"))
 }
 
 fn installation(node: &Node<'_>) -> Result<Vec<Finding>> {
     let maps = match &node.maps {
-        None => return Ok(vec![Finding::ok("not installed on this node")]),
+        None => return Ok(vec![Finding::ok("viplane is not installed on this node")]),
         Some(Err(error)) => {
             return Ok(vec![
-                Level::Failure.finding(format!("{error:#}"), "use the lbctl that came with the agent"),
+                Level::Failure.finding(format!("{error:#}"), "use the same version of lbctl as of lb-agent"),
             ]);
         }
         Some(Ok(maps)) => maps,
@@ -125,7 +127,10 @@ fn installation(node: &Node<'_>) -> Result<Vec<Finding>> {
     let problems = status::problems(maps, inventory, &hooks::list(&node.pins.links(), inventory)?)?;
     let findings =
         problems.into_iter().map(|problem| Level::Failure.finding(problem.message, problem.remedy));
-    Ok(or_ok(findings.collect(), "the agent is running and in sync, and every device has its programs"))
+    Ok(or_ok(
+        findings.collect(),
+        "the agent is running and in sync, and the BPF programs are attached to every device",
+    ))
 }
 
 impl Report for Vec<Finding> {

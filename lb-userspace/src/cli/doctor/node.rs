@@ -19,13 +19,13 @@ const DEFAULT_MARK: u32 = 0x4000;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Ranges of Service addresses, besides the addresses that viplane or kube-proxy has on this node
+    /// Service CIDRs to check, in addition to the addresses that viplane or kube-proxy serves on this node
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     pub service_cidr: Vec<IpNet>,
-    /// The API server's range of NodePorts
+    /// The API server's NodePort range
     #[arg(long, value_name = "FIRST-LAST", default_value = "30000-32767", value_parser = parse_ports)]
     pub node_port_range: RangeInclusive<u16>,
-    /// Judge the firewall for this --nat of the agent's [default: the one that it has, or else auto]
+    /// Check the firewall as if the agent ran with this --nat [default: the agent's setting, or else auto]
     #[arg(long, value_name = "auto|bpf|netfilter", value_parser = parse_nat)]
     pub nat: Option<NatChoice>,
 }
