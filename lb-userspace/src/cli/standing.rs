@@ -49,16 +49,18 @@ impl Standing {
             Condition::Plain(BackendState::Serving) => None,
             Condition::Plain(BackendState::Draining) => Some("its weight is 0".into()),
             Condition::Plain(BackendState::Unhealthy) => Some(failure),
-            Condition::Plain(BackendState::LastResort) => Some(format!("{failure}; used because all fail")),
+            Condition::Plain(BackendState::LastResort) => {
+                Some(format!("{failure}; still used because all backends fail their checks"))
+            }
             Condition::Plain(BackendState::Removed) => {
-                Some("it has left the Service, or is not ready".into())
+                Some("it was removed from the Service, or is not ready".into())
             }
             Condition::Plain(BackendState::Unused) => {
                 Some("it is no longer a ready endpoint for this address".into())
             }
             Condition::Ejected => Some(describe_ejection(maps, key, usage)?.into()),
             Condition::SlowStart(_) => {
-                share_percent.map(|percent| format!("it gets {percent}% of its share"))
+                share_percent.map(|percent| format!("it gets {percent}% of its normal share"))
             }
         };
         Ok(Self { state: condition.name(), why, share_percent, closes_in_seconds })
@@ -77,7 +79,7 @@ impl Standing {
             None => "slow start",
         };
         let closing =
-            self.closes_in_seconds.map(|seconds| format!("; its connections are reset in {seconds}s"));
+            self.closes_in_seconds.map(|seconds| format!("; its connections will be reset in {seconds}s"));
         Some(format!("{label}: {}{}", self.why.as_ref()?, closing.unwrap_or_default()))
     }
 
@@ -92,7 +94,7 @@ impl Standing {
 }
 
 fn describe_failure(status: &BackendStatus) -> Option<String> {
-    Some(format!("the check of port {} fails: {}", status.failing_port, status.failure()?))
+    Some(format!("the health check on port {} fails: {}", status.failing_port, status.failure()?))
 }
 
 fn describe_ejection(maps: &Maps, key: &UsageKey, usage: &Usage) -> io::Result<&'static str> {

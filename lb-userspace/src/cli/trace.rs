@@ -134,7 +134,7 @@ impl Session {
         if Instant::now() >= self.renewal {
             let maps = Maps::open(pins)?;
             if maps.traces.id() != self.maps.traces.id() {
-                bail!("the datapath has been replaced: start the trace again");
+                bail!("the datapath has been replaced: restart the trace");
             }
             (self.maps, self.node, self.renewal) = (maps, Snapshot::take()?, Instant::now() + RENEWAL);
             self.maps.tracing.set(&(datapath::now() + LEASE))?;

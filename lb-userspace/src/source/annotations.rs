@@ -64,7 +64,7 @@ fn nearest(key: &str) -> &'static str {
 
 pub(super) fn scheduler(annotations: &Annotations, check: &mut Check) -> Option<Scheduler> {
     let scheduler = parse_scheduler(&get(annotations, SCHEDULER)?)
-        .inspect_err(|why| complain(check, SCHEDULER, format!("{why}; using the node's")))
+        .inspect_err(|why| complain(check, SCHEDULER, format!("{why}; using the node's default scheduler")))
         .ok()?;
     if let Some(notice) = concentration_notice(scheduler) {
         check.note("ConcentratingScheduler", field(SCHEDULER), notice);
@@ -115,7 +115,7 @@ fn duration(
     let why = match parse_duration(&text) {
         Ok(duration) if allowed.contains(&duration) => return Some(duration),
         Ok(_) => {
-            format!("{text:?} is not within {:?} to {}h", allowed.start(), allowed.end().as_secs() / 3600)
+            format!("{text:?} is not between {:?} and {}h", allowed.start(), allowed.end().as_secs() / 3600)
         }
         Err(why) => why,
     };
@@ -132,7 +132,13 @@ fn active_check(annotations: &Annotations, service: &Service, check: &mut Check)
         return None;
     };
     let (probe, port) = parse_check(&text, service)
-        .inspect_err(|why| complain(check, HEALTH_CHECK, format!("{text:?} {why}; nothing is checked")))
+        .inspect_err(|why| {
+            complain(
+                check,
+                HEALTH_CHECK,
+                format!("{text:?} {why}; health checks are disabled for this Service"),
+            )
+        })
         .ok()?;
     Some(ActiveCheck { probe, port, interval: interval.unwrap_or(DEFAULT_INTERVAL) })
 }
@@ -151,8 +157,9 @@ fn parse_check(text: &str, service: &Service) -> Result<(Probe, Option<u16>), &'
         }
         _ => return Err("is not tcp[:PORT], http[:PORT]/PATH or dns[:PORT]"),
     };
-    let number =
-        |port: &str| port.parse().ok().filter(|&number| number != 0).ok_or("has no port within 1 to 65535");
+    let number = |port: &str| {
+        port.parse().ok().filter(|&number| number != 0).ok_or("does not have a port between 1 and 65535")
+    };
     Ok((probe, port.map(number).transpose()?))
 }
 
@@ -164,14 +171,15 @@ fn is_request_path(path: &str) -> bool {
 }
 
 pub(super) fn parse_weight(text: &str) -> Result<u16, String> {
-    text.parse().map_err(|_| format!("{text:?} is not a whole number within 0 to 65535"))
+    text.parse().map_err(|_| format!("{text:?} is not a whole number between 0 and 65535"))
 }
 
 pub(super) fn slice_weight(metadata: &wire::Metadata, check: &mut Check) -> u16 {
     let Some(text) = get(&metadata.annotations, WEIGHT) else { return 1 };
     if metadata.labels.managed_by.as_ref().is_some_and(|owner| owner == SLICE_CONTROLLER) {
-        let message = "applies to whichever Pods the EndpointSlice controller puts into this slice, also after a \
-                       rollout: label the Pods with viplane/weight instead, and run the agent with --pod-weights";
+        let message = "applies to whichever Pods the EndpointSlice controller puts into this slice, even \
+                       after a rollout: label the Pods with viplane/weight instead, and run the agent with \
+                       --pod-weights";
         check.note("WeightOnManagedSlice", field(WEIGHT), message);
     }
     parse_weight(&text).inspect_err(|why| complain(check, WEIGHT, format!("{why}; using 1"))).unwrap_or(1)

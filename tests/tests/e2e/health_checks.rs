@@ -43,7 +43,7 @@ fn a_tcp_check_takes_a_stopped_server_out_and_brings_it_back() -> Result<()> {
         await_unhealthy(c, 4.0)?;
         dials.iter().try_for_each(|dial| dial.reaches(&[&c.b2]).map(drop))?;
         assert_eq!(tally(dials[2].backends(100)?), counts(&[(&c.b2, 100)]));
-        let why = format!("the check of port {OWN_PORT} fails: connection refused");
+        let why = format!("the health check on port {OWN_PORT} fails: connection refused");
         assert_eq!(comes_to_be(c, &service, &c.b1, "unhealthy")?["why"], why);
         let explanation =
             c.agent.lbctl(&format!("explain {} {}", c.a0.address(Family::V4), dials[0].target()))?;
@@ -101,7 +101,7 @@ fn an_http_check_goes_by_the_status_on_its_own_port() -> Result<()> {
     let listed = comes_to_be(&c, &service, &c.b, "unhealthy")?;
     assert_eq!(
         listed["why"],
-        format!("the check of port {} fails: HTTP status 503", local.health_check_port())
+        format!("the health check on port {} fails: HTTP status 503", local.health_check_port())
     );
     c.a0.tcp(service.vip(Family::V4)).reaches(&[&c.a])?;
     c.apply(local.backends(&[&c.b1]))?;
@@ -139,7 +139,7 @@ fn a_bad_annotation_is_named_and_checks_nothing() -> Result<()> {
     let c = Cluster::builder().flags(ONLY_CHECKS).start()?;
     let cases = [
         ("viplane/health-check", "http/ HTTP/1.0\r\nHost: x", "must be percent-encoded"),
-        ("viplane/health-check", "http://192.0.2.100/", "has no port"),
+        ("viplane/health-check", "http://192.0.2.100/", "does not have a port"),
         ("viplane/health-check", "ping", "is not tcp[:PORT]"),
         ("viplane/healthcheck", "tcp", "did you mean viplane/health-check?"),
         ("viplane/slow-start", "60", "ignoring it"),

@@ -311,7 +311,7 @@ impl Choice {
         let how = Scheduler::from_name(self.scheduler).map_or("", Scheduler::describe);
         table.row(["Scheduler", &format!("{}. {how}", self.scheduler)]);
         if let Some(seconds) = self.affinity_seconds {
-            let state = if self.by_affinity { "has a backend already" } else { "has no backend yet" };
+            let state = if self.by_affinity { "already has a backend" } else { "has no backend yet" };
             table.row(["Affinity", &format!("ClientIP for {seconds}s; this client {state}")]);
         }
 
@@ -337,8 +337,11 @@ impl Choice {
             table.row([if n == 0 { "Backends" } else { "" }, &line]);
         }
         if self.backend.is_some() {
-            let snat =
-                if self.snat { "yes: the backend sees this node" } else { "no: the backend sees the client" };
+            let snat = if self.snat {
+                "yes: the backend sees this node's address"
+            } else {
+                "no: the backend sees the client's address"
+            };
             table.row(["SNAT", snat]);
             if self.wanted_forwarding != Forwarding::Stack.name() {
                 table.row(["Forwarding", &self.describe_forwarding()]);

@@ -208,7 +208,8 @@ impl Options {
         if node.holds(ip) {
             return Ok(None);
         }
-        let no_route = || misuse(&format!("there is no route to {ip}: name its device with --device"));
+        let no_route =
+            || misuse(&format!("there is no route to {ip}: specify the incoming device with --device"));
         Ok(Some(node.device_towards(ip)?.unwrap_or_else(no_route)))
     }
 }
@@ -224,7 +225,10 @@ fn misuse(message: &str) -> ! {
 fn require_one_namespace(pattern: &ServicePattern, namespaces: BTreeSet<&str>) {
     if namespaces.len() > 1 {
         let choices: Vec<_> = namespaces.iter().map(|it| format!("{it}/{}", pattern.name)).collect();
-        misuse(&format!("several namespaces have {pattern}: choose one of {}", units::some_of(&choices)));
+        misuse(&format!(
+            "{pattern} exists in several namespaces: choose one of {}",
+            units::some_of(&choices)
+        ));
     }
 }
 
@@ -237,7 +241,7 @@ fn own_address(node: &Snapshot, destination: SocketAddr) -> IpAddr {
     let mut candidates = routed.ok().map(|it| it.ip()).into_iter().chain(held);
     let own = candidates.find(|&ip| Family::of(ip) == family(destination) && node.holds(ip));
     own.unwrap_or_else(|| {
-        misuse(&format!("this node has no {} address: name a client", family(destination).name()))
+        misuse(&format!("this node has no {} address: specify a client", family(destination).name()))
     })
 }
 
