@@ -13,11 +13,12 @@ pub(crate) struct Background {
 impl Background {
     /// Starts the thread, which inherits the caller's namespaces.
     pub fn start(name: &str) -> Result<Self> {
-        let runtime = Builder::new_current_thread().enable_all().build().context("creating a runtime")?;
+        let runtime =
+            Builder::new_current_thread().enable_all().build().context("cannot create an async runtime")?;
         let handle = runtime.handle().clone();
         let (stop, stopped) = oneshot::channel();
         let thread = std::thread::Builder::new().name(name.into());
-        thread.spawn(move || runtime.block_on(stopped)).context("starting a thread")?;
+        thread.spawn(move || runtime.block_on(stopped)).context("cannot start a thread")?;
         Ok(Self { handle, _stop: stop })
     }
 

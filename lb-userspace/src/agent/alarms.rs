@@ -18,8 +18,8 @@ const SHORTAGES: [Shortage; 6] = [
     ),
     (
         |it| it.drops[Reason::OutOfMemory as usize],
-        "new connections were refused because the kernel could not allocate their flows: the node, or the agent's \
-         cgroup, is short of memory",
+        "new connections were refused because the kernel could not allocate their \
+         flows: the node or the agent's cgroup is low on memory",
     ),
     (
         |it| it.drops[Reason::SnatPortsExhausted as usize],
@@ -27,11 +27,12 @@ const SHORTAGES: [Shortage; 6] = [
     ),
     (
         |it| it.drops[Reason::NoSourceAddress as usize],
-        "new connections were refused because the node has no address of their family: give it one",
+        "new connections were refused because the node has no address of their IP \
+         family for SNAT: add such an address to the node",
     ),
     (
         |it| it.events[Event::AffinityFull as usize],
-        "clients got no session affinity because its map is full: raise --max-flows",
+        "clients got no session affinity because the affinity map is full: raise --max-flows",
     ),
     (
         |it| it.events[Event::UsageFull as usize],

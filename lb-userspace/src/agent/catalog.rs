@@ -32,8 +32,8 @@ pub(super) struct Catalog {
 impl Catalog {
     /// Takes over the maps.
     pub fn new(maps: &Maps) -> Result<Self> {
-        let pods = maps.pods.clone().context("the map of Pods is missing")?;
-        let empty_ports = maps.empty_ports.clone().context("the map of empty ports is missing")?;
+        let pods = maps.pods.clone().context("the BPF map `pods` is missing")?;
+        let empty_ports = maps.empty_ports.clone().context("the BPF map `empty_ports` is missing")?;
         Ok(Self {
             pods: ByService::new(pods, |key| key.service)?,
             empty_ports: ByService::new(empty_ports, |key| key.service)?,

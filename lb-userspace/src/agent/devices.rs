@@ -92,10 +92,10 @@ impl<'a> Devices<'a> {
     pub fn limit_fast_path(&mut self, limits: FastPathLimits) {
         let before: Vec<_> = self.fast_path_limits.causes().collect();
         for cause in limits.causes().filter(|cause| !before.contains(cause)) {
-            info!("the fast path stays off on the devices concerned: {cause}");
+            info!("the fast path is disabled on the affected devices, because {cause}");
         }
         if !before.is_empty() && limits.causes().next().is_none() {
-            info!("no rule or policy keeps the fast path off any longer");
+            info!("the fast path is no longer disabled by any firewall rule or IPsec policy");
         }
         self.fast_path_limits = limits;
     }
@@ -112,9 +112,9 @@ impl<'a> Devices<'a> {
         self.settings
             .set_encapsulating_ifindexes(self.inventory.encapsulating.map(Option::unwrap_or_default));
         self.write_settings(&datapath.maps)?;
-        self.write_records(&datapath.maps, borrowed, false).context("cannot write the devices' records")?;
+        self.write_records(&datapath.maps, borrowed, false).context("cannot write the BPF map `devices`")?;
         self.report = self.hooks.reconcile(&mut datapath.ebpf, &self.inventory, &self.config.xdp_interfaces);
-        self.write_records(&datapath.maps, borrowed, true).context("cannot write the devices' records")
+        self.write_records(&datapath.maps, borrowed, true).context("cannot write the BPF map `devices`")
     }
 
     pub fn write_settings(&mut self, maps: &Maps) -> Result<()> {
@@ -122,7 +122,7 @@ impl<'a> Devices<'a> {
             settings::flags(self.config, self.sysctls.fast_path.is_ok(), self.new_flow_table)
                 | SettingsFlags::IPSEC.when(self.fast_path_limits.has_ipsec());
         if maps.settings.get()? != self.settings {
-            maps.settings.set(&self.settings).context("cannot write the settings")?;
+            maps.settings.set(&self.settings).context("cannot write the BPF map `settings`")?;
         }
         Ok(())
     }
@@ -135,7 +135,7 @@ impl<'a> Devices<'a> {
     /// The sysctls that could not be set.
     pub fn warnings(&self) -> Vec<String> {
         let fast_path = self.sysctls.fast_path.as_ref().err();
-        let fast_path = fast_path.map(|reason| format!("the fast path stays off: {reason}"));
+        let fast_path = fast_path.map(|reason| format!("the fast path is disabled: {reason}"));
         self.sysctls.warnings.iter().cloned().chain(fast_path).collect()
     }
 

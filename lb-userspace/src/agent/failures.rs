@@ -37,7 +37,7 @@ struct Ledger {
 impl Failures {
     /// Takes over the map. Call it before the first update, while `names` still has the last agent's ports.
     pub fn new(maps: &Maps) -> Result<Self> {
-        let map = maps.failures.clone().context("the map of failures is missing")?;
+        let map = maps.failures.clone().context("the BPF map `failures` is missing")?;
         let mut ledger = Ledger { map, owners: HashMap::new(), error: RepeatedError::default() };
         ledger.read(maps)?;
         Ok(Self { ledger: Arc::new(Mutex::new(ledger)), is_untidy: true })

@@ -35,7 +35,7 @@ impl FaultLog {
             error!("{fault}");
         }
         if current.is_empty() && !self.logged.is_empty() {
-            info!("no fault remains");
+            info!("all faults are resolved");
         }
         self.logged = current;
         http.set_faults(critical, [minor, warnings].concat());

@@ -52,7 +52,7 @@ pub(super) struct Firewall {
 impl Firewall {
     /// Makes a first analysis, with whatever Services the last agent left in the maps.
     pub fn start(config: &Config, supervisor: &Supervisor) -> Result<Self> {
-        let (doorbell, bell) = UnixStream::pair().context("cannot make a pair of sockets")?;
+        let (doorbell, bell) = UnixStream::pair().context("cannot create a socket pair")?;
         doorbell.set_nonblocking(true)?;
         bell.set_nonblocking(true)?;
         let pod_cidrs = match &config.detect_local {

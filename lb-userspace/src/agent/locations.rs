@@ -96,7 +96,8 @@ impl Locations {
     pub fn warning(&self) -> Option<String> {
         (!self.left_out.is_empty()).then(|| {
             format!(
-                "the map of locations is full, at {} endpoints: those left out get NAT instead of DSR",
+                "the BPF map `locations` is full with {} endpoints, so the \
+                 remaining endpoints use NAT instead of DSR",
                 self.stored.len()
             )
         })

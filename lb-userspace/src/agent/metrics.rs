@@ -183,14 +183,18 @@ fn services(totals: &HashMap<[String; 2], Totals>) -> Vec<Family<'_>> {
         vec![(Some(("direction", "in")), value(it.inbound)), (Some(("direction", "out")), value(it.outbound))]
     };
     vec![
-        family(Counter, "service_connections", "Flows opened to a Service", &|it| {
+        family(Counter, "service_connections", "Connections opened to a Service", &|it| {
             vec![(None, it.connections)]
         }),
-        family(Gauge, "service_flows", "Flows of a Service", &|it| {
+        family(Gauge, "service_flows", "Current flows of a Service", &|it| {
             vec![(Some(("state", "active")), it.active), (Some(("state", "inactive")), it.inactive)]
         }),
-        family(Counter, "service_packets", "Packets of a Service", &|it| directions(it, |it| it.packets)),
-        family(Counter, "service_bytes", "Bytes of a Service", &|it| directions(it, |it| it.bytes)),
+        family(Counter, "service_packets", "Packets forwarded for a Service", &|it| {
+            directions(it, |it| it.packets)
+        }),
+        family(Counter, "service_bytes", "Bytes forwarded for a Service", &|it| {
+            directions(it, |it| it.bytes)
+        }),
     ]
 }
 

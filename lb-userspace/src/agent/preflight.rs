@@ -27,7 +27,11 @@ pub(super) fn check_capabilities() -> Result<()> {
     let effective =
         status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
     let missing = missing_capabilities(effective.context("/proc/self/status lists no capabilities")?);
-    ensure!(missing.is_empty(), "lb-agent lacks {}: run it as root, or add that", missing.join(" and "));
+    ensure!(
+        missing.is_empty(),
+        "lb-agent lacks {}: run it as root, or grant the missing capabilities",
+        missing.join(" and ")
+    );
     Ok(())
 }
 

@@ -104,7 +104,11 @@ impl<'a> Agent<'a> {
         if config.manifests.is_some() {
             plan.serve_held_cluster_ips();
         }
-        info!("attached to {} devices; {} Services were in place", started.devices, plan.services());
+        info!(
+            "attached to {} devices; found {} Services in the existing maps",
+            started.devices,
+            plan.services()
+        );
 
         let Loaded { maps, control } = started.loaded;
         if plan.services() == 0
@@ -129,7 +133,7 @@ impl<'a> Agent<'a> {
             checks: Checks::start()?,
             sweeper: Sweeper::start(shared.clone(), config.per_service_metrics, supervisor)?,
             nat: NatState::new(config, &maps)?,
-            locations: Locations::new(maps.locations.clone().context("the map of locations is missing")?)?,
+            locations: Locations::new(maps.locations.clone().context("the BPF map `locations` is missing")?)?,
             catalog: Catalog::new(&maps)?,
             failures,
             alarms: Alarms::new(maps.totals()?),
@@ -262,10 +266,10 @@ impl<'a> Agent<'a> {
 
     pub fn on_hangup(&self) {
         if self.config.manifests.is_some() {
-            info!("got SIGHUP: reading the manifests again");
+            info!("received SIGHUP: reloading the manifests");
             self.source.reload();
         } else {
-            info!("got SIGHUP: there are no manifests to read again");
+            info!("received SIGHUP, but there are no manifests to reload");
         }
     }
 
@@ -360,8 +364,8 @@ impl<'a> Agent<'a> {
         if has_news && self.unwritten.is_none() && self.plan.is_complete() {
             self.update_network();
         }
-        located.context("cannot write the endpoints' locations")?;
-        described.context("cannot write the backends' statuses")
+        located.context("cannot write the BPF map `locations`")?;
+        described.context("cannot write the BPF map `statuses`")
     }
 
     /// Makes `writes`, or else keeps them as unwritten.

@@ -97,5 +97,5 @@ fn move_flows(datapath: &Datapath) -> Result<()> {
         }
         moved += count;
     }
-    bail!("the old table does not empty")
+    bail!("cannot move all entries out of the old flow table")
 }

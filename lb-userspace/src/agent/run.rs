@@ -50,12 +50,12 @@ pub(super) async fn run(config: &Config, add_metrics: impl FnOnce(&mut Registry)
             _ = ticks.tick() => agent.on_tick(),
             _ = table_checks.tick(), if agent.has_nftables_tables() => agent.check_nftables_tables(),
             failure = supervisor.failure() => return Err(failure),
-            () = &mut reconfigured => bail!("the configuration file has changed: start lb-agent again"),
+            () = &mut reconfigured => bail!("the configuration file has changed: restart lb-agent"),
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
         }
         agent.publish_state();
     }
-    info!("stopping; the datapath goes on serving");
+    info!("stopping; the datapath continues to forward traffic");
     Ok(())
 }

@@ -43,7 +43,7 @@ pub(super) struct Statuses {
 impl Statuses {
     /// Takes over the map.
     pub fn new(maps: &Maps) -> Result<Self> {
-        let map = maps.statuses.clone().context("the map of backends' statuses is missing")?;
+        let map = maps.statuses.clone().context("the BPF map `statuses` is missing")?;
         let mut ports = HashMap::<_, Port>::new();
         map.scan(|key, &status| ports.entry(key.service).or_default().extend([(key.backend, status)]))?;
         let inherited = ports.keys().copied().collect();
@@ -189,7 +189,10 @@ impl Statuses {
     pub fn warning(&self) -> Option<String> {
         let capacity = self.map.capacity();
         (!self.left_out.is_empty()).then(|| {
-            format!("the map of statuses is full, at {capacity} backends: those left out get no slow start")
+            format!(
+                "the BPF map `statuses` is full with {capacity} backends, so the \
+                 remaining backends get no slow start"
+            )
         })
     }
 }

@@ -47,7 +47,7 @@ impl Supervisor {
     /// Waits until a thread has stopped, and names it. Cancel-safe.
     pub async fn failure(&mut self) -> Error {
         let name = self.stopped.recv().await.expect("the supervisor holds a sender");
-        anyhow!("the {name} thread has stopped: start lb-agent again")
+        anyhow!("the {name} thread has stopped: restart lb-agent")
     }
 }
 
@@ -64,6 +64,6 @@ mod tests {
         supervisor.spawn("network", move || idle.iter().for_each(drop)).unwrap();
         supervisor.spawn("sweeper", || panic!("on purpose")).unwrap();
         let failure = supervisor.failure().await;
-        assert_eq!(failure.to_string(), "the sweeper thread has stopped: start lb-agent again");
+        assert_eq!(failure.to_string(), "the sweeper thread has stopped: restart lb-agent");
     }
 }

@@ -158,7 +158,7 @@ pub(super) struct Proxy {
     /// How often to check and repair the node, in iptables and nftables mode [default: 30s]
     #[arg(long, value_name = "DURATION")]
     pub iptables_sync_period: Option<GoDuration>,
-    /// The same in ipvs mode [default: 30s]
+    /// How often to check and repair the node, in ipvs mode [default: 30s]
     #[arg(long, value_name = "DURATION")]
     pub ipvs_sync_period: Option<GoDuration>,
     #[arg(long, hide = true)]
@@ -305,5 +305,6 @@ fn port_range(text: &str) -> Result<RangeInclusive<u16>, String> {
         .split_once('-')
         .and_then(|(low, high)| Some(low.trim().parse().ok()?..=high.trim().parse().ok()?));
     let valid = |range: &RangeInclusive<u16>| *range.start() > 0 && !range.is_empty();
-    ends.filter(valid).ok_or_else(|| "expected LOW-HIGH, in order and within 1 to 65535".into())
+    ends.filter(valid)
+        .ok_or_else(|| "expected LOW-HIGH, with ports between 1 and 65535 and LOW not above HIGH".into())
 }

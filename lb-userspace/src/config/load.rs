@@ -41,16 +41,17 @@ pub fn load_from(words: impl IntoIterator<Item = impl Into<OsString>>) -> Result
         (Some(path), Some(file)) => Some(find_settings(path, file)?),
         _ => None,
     };
-    let mut settings = match &document {
-        Some(document) => {
-            let lost = given(&matches, flags::REPLACED);
-            warnings.extend(
-                lost.map(|flag| format!("{flag} is ignored, as --config replaces it: set it in the file")),
-            );
-            Settings::from_document(document, &mut warnings)?
-        }
-        None => Settings::from_flags(flags.proxy)?,
-    };
+    let mut settings =
+        match &document {
+            Some(document) => {
+                let lost = given(&matches, flags::REPLACED);
+                warnings.extend(lost.map(|flag| {
+                    format!("{flag} is ignored because --config overrides it: set it in the file")
+                }));
+                Settings::from_document(document, &mut warnings)?
+            }
+            None => Settings::from_flags(flags.proxy)?,
+        };
     if let Some(name) = flags.hostname_override.filter(|name| !name.is_empty()) {
         settings.hostname_override = name;
     }
@@ -99,11 +100,14 @@ fn find_settings<'a>(path: &Path, file: &'a File) -> Result<Document<'a>> {
     let mut found = found.into_iter();
     match (found.next(), found.next(), others.first()) {
         (Some(document), None, _) => Ok(document),
-        (_, Some(second), _) => bail!(second.message("kind", format!("a second {KIND}: keep one"))),
+        (_, Some(second), _) => {
+            bail!(second.message("kind", format!("the file has more than one {KIND}: keep only one")))
+        }
         (_, _, Some(other)) if other.kind.as_deref() == Some("ConfigMap") => {
-            bail!(
-                other.message("kind", format!("expected {KIND}: save the ConfigMap's config.conf by itself"))
-            )
+            bail!(other.message(
+                "kind",
+                format!("expected {KIND}: save only the ConfigMap's config.conf in this file")
+            ))
         }
         (_, _, Some(other)) => bail!(other.message("kind", format!("expected {KIND}"))),
         (_, _, None) => bail!("{path:?} is empty: expected a {KIND}"),
@@ -124,7 +128,7 @@ pub async fn file_changed(config: &Config) {
             Ok(false) => last_error.clear(),
             Err(error) if error == last_error => {}
             Err(error) => {
-                tracing::error!("{error}; carrying on with the settings read at start");
+                tracing::error!("{error}; continuing with the settings that were read at startup");
                 last_error = error;
             }
         }

@@ -134,7 +134,7 @@ impl Settings {
             bail!(document.message("apiVersion", format!("expected {API_VERSION}")));
         }
         for field in document.repeated_keys() {
-            warnings.push(document.message(&field, "is repeated: the last one counts"));
+            warnings.push(document.message(&field, "is repeated: the last value is used"));
         }
         let mut unknown = unknown_fields::<Self>(value);
         let in_options = unknown_fields::<LoggingOptions>(settings.logging.options.clone());

@@ -154,7 +154,7 @@ fn settings_without_effect_are_named() {
         ":6: ipvs.udpTimeout",
         ":7: iptables.minSyncPeriod",
         ":6: ipvs.scheduler: dh is used",
-        "dh chooses by the destination address",
+        "dh picks a backend by the destination address",
     ];
     assert_warns(&from_file(&format!("{HEAD}{fields}"), ""), &expected);
 }
@@ -281,8 +281,8 @@ fn a_bad_file_is_refused_with_its_line_and_field() {
         (edited("Mode: \"\"", "Mode: BridgeInterface"), ":21: detectLocal.bridgeInterface: must be set"),
         (edited("v1alpha1", "v2"), ":1: apiVersion: expected"),
         (KUBEADM[..400].into(), "config.conf:"),
-        (format!("{HEAD}---\n{HEAD}"), ":5: kind: a second"),
-        ("kind: ConfigMap".into(), "save the ConfigMap's config.conf"),
+        (format!("{HEAD}---\n{HEAD}"), ":5: kind: the file has more than one"),
+        ("kind: ConfigMap".into(), "save only the ConfigMap's config.conf"),
         (String::new(), "is empty"),
     ] {
         let (_folder, path) = saved(&text);

@@ -44,16 +44,18 @@ impl Validator<'_> {
         let kubeconfig = Some(&it.client_connection.kubeconfig).filter(|path| !path.is_empty());
         let masters: Vec<_> = words(masters).iter().map(|url| master(url)).collect::<Result<_>>()?;
         if own.manifests.is_some() && (kubeconfig.is_some() || !masters.is_empty()) {
-            self.warnings.push("the kubeconfig and --master are ignored beside --manifests".into());
+            self.warnings.push("the kubeconfig and --master are ignored when --manifests is set".into());
         }
         let pod_weights = own.pod_weights.unwrap_or(false);
         if pod_weights && own.manifests.is_some() {
-            self.warnings
-                .push("--pod-weights is ignored beside --manifests: annotate the EndpointSlices".into());
+            self.warnings.push(
+                "--pod-weights is ignored when --manifests is set: annotate the EndpointSlices instead"
+                    .into(),
+            );
         }
         if own.fast_path == FastPath::Off && !own.xdp_interfaces.concat().is_empty() {
             self.warnings
-                .push("--xdp-interfaces forwards nothing with --fast-path=off, but for edge and DSR".into());
+                .push("with --fast-path=off, --xdp-interfaces applies only to edge and DSR traffic".into());
         }
         self.warn_of_inert_settings(mode);
         let healthz = Name("healthzBindAddress", "--healthz-bind-address");
@@ -125,7 +127,7 @@ impl Validator<'_> {
     }
 
     fn within(&self, name: Name, value: Option<i32>, range: RangeInclusive<i32>) -> Result<i32> {
-        let message = || self.error(name, format!("must be within {} to {}", range.start(), range.end()));
+        let message = || self.error(name, format!("must be between {} and {}", range.start(), range.end()));
         value.filter(|value| range.contains(value)).ok_or_else(message)
     }
 
@@ -157,12 +159,12 @@ impl Validator<'_> {
 
     fn node_name(&self) -> Result<String> {
         let name = match self.settings.hostname_override.as_str() {
-            "" => nix::unistd::gethostname().context("reading the host name")?.to_string_lossy().into(),
+            "" => nix::unistd::gethostname().context("cannot read the host name")?.to_string_lossy().into(),
             name => name.to_owned(),
         };
         let name = name.trim().to_lowercase();
         let valid = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-        ensure!(valid, "{name:?} cannot be the name of a Node: set --hostname-override to this Node's name");
+        ensure!(valid, "{name:?} is not a valid Node name: set --hostname-override to this Node's name");
         Ok(name)
     }
 
@@ -185,7 +187,7 @@ impl Validator<'_> {
         };
         ensure!(
             own.manifests.is_none(),
-            "--activate-on-label needs an API server, so it excludes --manifests"
+            "--activate-on-label needs an API server, so it cannot be used with --manifests"
         );
         ensure!(
             healthz_address.is_some(),
@@ -330,7 +332,7 @@ impl Validator<'_> {
         match cidrs[..] {
             [_] => Ok(cidrs),
             [first, second] if Family::of(first.addr()) != Family::of(second.addr()) => Ok(cidrs),
-            _ => Err(self.error(name, "must be one CIDR, or one for each family")),
+            _ => Err(self.error(name, "must be one CIDR, or one for each IP family")),
         }
     }
 
@@ -378,10 +380,10 @@ impl Validator<'_> {
         };
         list.localhost = localhost && list.covers_localhost();
         if named && !localhost {
-            self.warn(name, format!("127.0.0.1 serves no NodePorts {remedy}"));
+            self.warn(name, format!("NodePorts are not served on 127.0.0.1 {remedy}"));
         }
         if list.names_loopback(Family::V6) {
-            self.warn(name, "::1 serves no NodePorts");
+            self.warn(name, "NodePorts are not served on ::1");
         }
         Ok(list)
     }
@@ -408,7 +410,8 @@ impl Validator<'_> {
             self.warn(Name(field, field), "has no effect");
         }
         if it.ipvs.strict_arp {
-            let message = "has no effect: Service addresses are put on no device, so none answers ARP";
+            let message = "has no effect: viplane does not assign Service addresses to any \
+                 device, so the node does not answer ARP for them";
             self.warn(Name("ipvs.strictARP", "--ipvs-strict-arp"), message);
         }
         for (name, timeout) in ipvs_timeouts(it) {
@@ -447,7 +450,7 @@ fn xdp_interfaces(list: Vec<String>) -> Result<Vec<String>> {
         name.len() > 15 || name.contains(|c: char| c == '/' || c.is_whitespace() || c.is_control())
     };
     if let Some(name) = names.iter().find(impossible) {
-        bail!("--xdp-interfaces: {name:?} cannot be the name of a device");
+        bail!("--xdp-interfaces: {name:?} is not a valid device name");
     }
     names.sort();
     names.dedup();

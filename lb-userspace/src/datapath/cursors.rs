@@ -11,7 +11,7 @@ pub(crate) struct Cursors(Map<u32, u64>);
 
 impl Cursors {
     pub fn of(maps: &Maps) -> Result<Self> {
-        maps.cursors.clone().map(Self).context("the map of cursors is missing")
+        maps.cursors.clone().map(Self).context("the BPF map `cursors` is missing")
     }
 
     pub fn get(&self, cursor: Cursor) -> io::Result<u64> {

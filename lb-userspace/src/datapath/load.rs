@@ -101,7 +101,7 @@ impl Datapath {
 fn loader_without_kernel_btf<'a>() -> EbpfLoader<'a> {
     let make = || {
         if let Err(error) = forbid_opening_files() {
-            debug!("the kernel's BTF is read needlessly: {error}");
+            debug!("cannot skip loading the kernel's BTF, which is not needed: {error}");
         }
         EbpfLoader::new()
     };

@@ -28,7 +28,9 @@ fn check<K, V>(raw: &RawMap, value_size: usize) -> io::Result<()> {
     if found == expected {
         return Ok(());
     }
-    Err(io::Error::other(format!("its keys and values have {found:?} bytes rather than {expected:?}")))
+    Err(io::Error::other(format!(
+        "its key and value sizes are {found:?} bytes, but {expected:?} were expected"
+    )))
 }
 
 impl<K: Pod, V: Pod> Map<K, V> {
@@ -216,6 +218,6 @@ impl Fill {
     pub fn memory(map: &RawMap) -> io::Result<u64> {
         let info = fs::read_to_string(format!("/proc/thread-self/fdinfo/{}", map.as_fd().as_raw_fd()))?;
         let bytes = info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse().ok());
-        bytes.ok_or_else(|| io::Error::other("the kernel does not say how much memory a map takes"))
+        bytes.ok_or_else(|| io::Error::other("the kernel does not report the memory usage of BPF maps"))
     }
 }

@@ -216,13 +216,14 @@ pub(super) fn pinned_layout(pins: &Pins) -> Result<Option<u32>> {
     })?;
     let Some(status) = status else { return Ok(None) };
     let mut value = vec![0; status.stride()];
-    ensure!(status.shape().key_size == 4 && value.len() >= 4, "{} is not viplane's", path.display());
+    ensure!(status.shape().key_size == 4 && value.len() >= 4, "{} is not a viplane map", path.display());
     status.get(&[0; 4], &mut value)?;
     let layout: u32 = bytemuck::pod_read_unaligned(&value[..4]);
     ensure!(
         (1..=LAYOUT_VERSION).contains(&layout),
-        "the maps at {} have layout {layout}, and this build knows none after {LAYOUT_VERSION}: use the \
-         version that made them, or run `lb-agent --cleanup`, which ends open connections",
+        "the maps at {} have layout {layout}, but this build supports only layouts up to \
+         {LAYOUT_VERSION}: use the version that created them, or run `lb-agent --cleanup`, which breaks \
+         open connections",
         pins.root().display()
     );
     Ok(Some(layout))

@@ -13,7 +13,7 @@ use tracing::debug;
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/datapath.o"));
 
 /// What to tell a user whose kernel refuses a map or a program.
-pub(crate) const NEEDS: &str = "viplane needs Linux 6.1 or later: `lbctl doctor` names any missing feature";
+pub(crate) const NEEDS: &str = "viplane needs Linux 6.1 or later: `lbctl doctor` lists any missing features";
 
 /// A program that the verifier has accepted.
 pub(crate) struct Program {
@@ -57,6 +57,6 @@ fn explain(name: &str, error: ProgramError) -> anyhow::Error {
         Some(libc::EPERM) if last.is_empty() => {
             anyhow!("cannot load {name}: run as root, or with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN")
         }
-        _ => anyhow!("the kernel refused {name} ({NEEDS}): {io_error}: {}", last.join("; ")),
+        _ => anyhow!("the kernel rejected {name} ({NEEDS}): {io_error}: {}", last.join("; ")),
     }
 }

@@ -84,7 +84,8 @@ fn initialise(name: &str, map: &RawMap, layout: u32) -> io::Result<()> {
 fn check_kind(found: Shape, shape: Shape) -> Result<()> {
     ensure!(
         Shape { capacity: shape.capacity, ..found } == shape,
-        "it is {found:?} rather than {shape:?}: run `lb-agent --cleanup`, which ends open connections"
+        "the pinned map is {found:?}, but {shape:?} was expected: run `lb-agent \
+         --cleanup`, which breaks open connections"
     );
     Ok(())
 }
@@ -142,7 +143,7 @@ fn create(
 ) -> Result<RawMap> {
     // The kernel's name for a map lasts, and the next flow table is to be the flow table.
     let map = RawMap::create(if name == maps::NEXT_FLOWS { maps::FLOWS } else { name }, shape);
-    let map = map.with_context(|| format!("the kernel refused it ({})", super::NEEDS))?;
+    let map = map.with_context(|| format!("the kernel rejected it ({})", super::NEEDS))?;
     fill(&map)?;
     pins.replace(&pins.map(name), &map)?;
     Ok(map)

@@ -96,7 +96,7 @@ fn frame(tuple: &Tuple, sequence: u32, injection: Injection) -> io::Result<Vec<u
     let network = match (from, to) {
         (SocketAddr::V4(from), SocketAddr::V4(to)) => link.ipv4(from.ip().octets(), to.ip().octets(), TTL),
         (SocketAddr::V6(from), SocketAddr::V6(to)) => link.ipv6(from.ip().octets(), to.ip().octets(), TTL),
-        _ => return Err(io::Error::other(format!("{from} and {to} are of different families"))),
+        _ => return Err(io::Error::other(format!("{from} and {to} are of different IP families"))),
     };
     let mut frame = Vec::new();
     network

@@ -96,10 +96,12 @@ fn pasted_from_the_web(text: &str, failed_at: usize) -> Option<SyntaxError> {
     let mut nearby = (1..=failed_at).zip(text.lines()).skip(failed_at.saturating_sub(3));
     nearby.find_map(|(number, line)| {
         let cause = match line.trim_start_matches(' ') {
-            line if line.starts_with("```") => "a Markdown fence: remove the line",
-            line if line.starts_with("//") => "a // comment, which JSON and YAML lack: remove the line",
+            line if line.starts_with("```") => "found a Markdown fence: remove the line",
+            line if line.starts_with("//") => {
+                "found a // comment, which JSON and YAML do not allow: remove the line"
+            }
             line if line.starts_with('\u{a0}') || line.contains(":\u{a0}") => {
-                "a no-break space (U+00A0): type a plain space in its place"
+                "found a no-break space (U+00A0): replace it with a normal space"
             }
             _ => return None,
         };

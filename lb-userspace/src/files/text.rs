@@ -32,7 +32,7 @@ fn decode(bytes: &[u8]) -> Result<String> {
         let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
         anyhow!("line {line} is not UTF-8: save the file as UTF-8")
     })?;
-    ensure!(!text.contains('\0'), "holds NUL bytes: save the file as UTF-8 text");
+    ensure!(!text.contains('\0'), "contains NUL bytes: save the file as UTF-8 text");
     // Files that were joined with `cat` have a byte-order mark at the start of each part.
     if text.contains('\u{feff}') {
         return Ok(text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n"));

@@ -42,7 +42,7 @@ impl Watch {
         });
         let watcher = watcher
             .and_then(|mut watcher| watcher.watch(&folder, RecursiveMode::NonRecursive).map(|()| watcher))
-            .inspect_err(|error| tracing::debug!(?folder, %error, "polling, as inotify is unavailable"));
+            .inspect_err(|error| tracing::debug!(?folder, %error, "inotify is unavailable; polling instead"));
         Self { folder, watcher: watcher.ok(), events, _sender: sender, open: HashMap::new() }
     }
 

@@ -88,8 +88,8 @@ impl Batch<'_> {
         }
         if !clsact::attach(&mut self.netlink, job.link, direction, program).context(hook)? {
             job.outcome.warnings.push(format!(
-                "another kind of tc filter has priority 1 at its {hook}, and may keep packets from viplane: \
-                 give that filter a later priority"
+                "another kind of tc filter has priority 1 at its {hook} hook, and may take packets before \
+                 viplane sees them: give that filter a higher priority number"
             ));
         }
         Ok(())
@@ -102,7 +102,9 @@ impl Batch<'_> {
         if job.desired.xdp && job.outcome.fault.is_none() {
             match self.attach_xdp(job) {
                 Ok(()) => attached.xdp = true,
-                Err(error) => job.outcome.warnings.push(format!("XDP is off and tc carries on: {error:#}")),
+                Err(error) => {
+                    job.outcome.warnings.push(format!("cannot use XDP, falling back to tc: {error:#}"))
+                }
             }
         }
         if attached.xdp {
@@ -110,8 +112,8 @@ impl Batch<'_> {
             attached.xdp_target =
                 senders.all(|&sender| host::xdp::transmits(&mut self.netlink, sender).unwrap_or(false));
             if !attached.xdp_target {
-                let warning =
-                    "XDP cannot transmit on it (a veth needs GRO or XDP at its far end), so tc does that";
+                let warning = "XDP cannot transmit on this device, so tc is used instead. A veth \
+                     needs GRO or XDP enabled on its peer";
                 job.outcome.warnings.push(warning.into());
             }
         } else {

@@ -36,8 +36,9 @@ pub(super) fn prepare(netlink: &mut Netlink, pins: &Pins, device: &Link) -> Resu
     {
         pins.set_added_clsact(index, false)?;
         bail!(
-            "it has an `ingress` qdisc, as the CNI bandwidth plugin adds for kubernetes.io/egress-bandwidth, \
-             and before Linux 6.6 that leaves no place for viplane: remove the limit or use a newer kernel"
+            "it has an `ingress` qdisc, which the CNI bandwidth plugin adds for \
+             kubernetes.io/egress-bandwidth. Before Linux 6.6, viplane cannot attach to such \
+             a device: remove the limit or use a newer kernel"
         );
     }
     Ok(())
@@ -74,7 +75,7 @@ pub(super) fn attach(
             if !ours.is_empty() {
                 placeholder = sys::placeholder()?;
                 ours.iter().try_for_each(|&old| set(old, placeholder.as_fd()))?;
-                info!("moving ahead of another filter on {}", device.name.escape_debug());
+                info!("moving viplane's tc filter ahead of another filter on {}", device.name.escape_debug());
             }
             set(slot, program.fd())?;
             slot

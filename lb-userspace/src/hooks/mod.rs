@@ -156,7 +156,7 @@ impl Hooks {
             self.devices.remove(&index);
             let released = HOOKS.into_iter().try_for_each(|hook| self.pins.release(index, hook));
             if let Err(error) = released.and_then(|()| self.pins.set_added_clsact(index, false)) {
-                warn!("cannot remove the pins of the former device {index}: {error}");
+                warn!("cannot remove the pins of the deleted device {index}: {error}");
             }
         }
         Ok(())

@@ -20,8 +20,8 @@ pub fn is_supported() -> io::Result<bool> {
     match sys::tcx_chain(lb_common::LOOPBACK_IFINDEX, Direction::Ingress) {
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
             info!(
-                "this kernel has no TCX, so programs attach through clsact qdiscs, \
-                 and pods with kubernetes.io/egress-bandwidth fail to start or cannot use Services"
+                "this kernel has no TCX, so programs are attached through clsact qdiscs. Pods with \
+                 kubernetes.io/egress-bandwidth will fail to start or be unable to use Services"
             );
             Ok(false)
         }
@@ -73,7 +73,7 @@ fn await_release(index: u32, direction: Direction, link: u32) -> Result<()> {
         }
         thread::sleep(Duration::from_millis(2));
     }
-    bail!("the kernel has yet to release the unpinned link {link}")
+    bail!("the kernel has not yet released the unpinned link {link}")
 }
 
 /// A link cannot be moved, and attaching or detaching one takes milliseconds. Swapping a program
@@ -93,7 +93,7 @@ fn move_to_front(
     old.update(back.as_fd())?;
     new.update(program.fd())?;
     pins.promote_successor(index, hook)?;
-    info!("moved ahead of another program at the {hook} of {}", device.name.escape_debug());
+    info!("moved ahead of another program at the {hook} hook of {}", device.name.escape_debug());
     Ok(old.detach()?)
 }
 

@@ -18,10 +18,15 @@ pub(super) fn attach(netlink: &mut Netlink, pins: &Pins, index: u32, program: &P
         pins.release(index, Hook::Xdp)?;
     }
     let link = BpfLink::native_xdp(program.fd(), index).map_err(|error| match error.raw_os_error() {
-        Some(libc::EOPNOTSUPP) => anyhow!("its driver has no native XDP, or none with its present settings"),
-        Some(libc::EBUSY | libc::EEXIST) => anyhow!("it has another XDP program"),
+        Some(libc::EOPNOTSUPP) => {
+            anyhow!("its driver does not support native XDP, or not with its current settings")
+        }
+        Some(libc::EBUSY | libc::EEXIST) => anyhow!("another XDP program is already attached to it"),
         Some(libc::ERANGE | libc::EINVAL) => {
-            anyhow!("its driver refused, perhaps over the MTU or queues: {error}")
+            anyhow!(
+                "its driver rejected the program, possibly because of the MTU \
+                 or the number of queues: {error}"
+            )
         }
         _ => error.into(),
     })?;

@@ -101,12 +101,12 @@ pub(crate) struct Conntrack(Netlink);
 
 impl Conntrack {
     pub fn connect() -> Result<Self> {
-        Ok(Self(Netlink::netfilter().context("cannot open a socket to conntrack")?))
+        Ok(Self(Netlink::netfilter().context("cannot open a netlink socket for conntrack")?))
     }
 
     /// Fails unless conntrack answers. Any request makes the kernel load it, which alone tracks no packet.
     pub fn ping(&mut self) -> Result<()> {
-        self.0.change(request(MSG_GET_STATS, 0)).context("conntrack does not answer through netlink")
+        self.0.change(request(MSG_GET_STATS, 0)).context("conntrack does not respond to netlink requests")
     }
 
     /// Visits the entries that have all of `status`, in little memory.
@@ -120,12 +120,12 @@ impl Conntrack {
             }
         });
         // The error is that of a kernel without conntrack.
-        unless(&[Errno::EINVAL], scanned).context("cannot read conntrack").map(drop)
+        unless(&[Errno::EINVAL], scanned).context("cannot read the conntrack table").map(drop)
     }
 
     pub fn get(&mut self, key: &Key) -> Result<Option<Entry>> {
         unless(&[Errno::ENOENT], self.0.get(key.request(MSG_GET), Entry::parse))
-            .context("cannot read an entry of conntrack")
+            .context("cannot read a conntrack entry")
     }
 
     pub fn change(&mut self, key: &Key, change: Change) -> Result<()> {
@@ -139,7 +139,7 @@ impl Conntrack {
         };
         // The kernel says ETIME of an entry that is being deleted.
         unless(&[Errno::ENOENT, Errno::ETIME], self.0.change(request))
-            .context("cannot change an entry of conntrack")
+            .context("cannot change a conntrack entry")
             .map(drop)
     }
 
@@ -149,9 +149,7 @@ impl Conntrack {
         if let Some(id) = id {
             request = request.put(ID, id);
         }
-        unless(&[Errno::ENOENT], self.0.change(request))
-            .context("cannot delete an entry of conntrack")
-            .map(drop)
+        unless(&[Errno::ENOENT], self.0.change(request)).context("cannot delete a conntrack entry").map(drop)
     }
 }
 

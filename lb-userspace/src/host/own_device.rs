@@ -39,7 +39,7 @@ pub(super) fn find(netlink: &mut Netlink) -> netlink::Result<Option<Device>> {
 pub(super) fn ensure(netlink: &mut Netlink) -> Result<u32> {
     let device = match links::by_name(netlink, NAME)? {
         Some(device) if !is(&device) => {
-            bail!("a device named {NAME} exists that is not viplane's: rename it")
+            bail!("a device named {NAME} already exists, and viplane did not create it: rename it")
         }
         Some(device) if device.peer_namespace.is_none() => Ok(device),
         Some(split_pair) => links::delete(netlink, split_pair.index).and_then(|()| create(netlink)),

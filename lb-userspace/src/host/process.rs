@@ -26,7 +26,8 @@ pub fn lock() -> Result<Lock> {
     match UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(LOCK_NAME)?) {
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
             bail!(
-                "another lb-agent is running on this node: stop it first (`ss -xap src @{LOCK_NAME}` names it)"
+                "another lb-agent is running on this node: stop it first (`ss -xap \
+                 src @{LOCK_NAME}` shows its process)"
             )
         }
         socket => Ok(Lock { _socket: socket.context("cannot check for another lb-agent")? }),

@@ -113,7 +113,7 @@ impl ServiceRoutes {
         self.ranges = wanted.ranges.iter().filter(in_use).map(IpNet::trunc).collect();
         let covers = self.ranges.iter().filter_map(|&range| table.cover(range));
         let gateways = covers.flat_map(|cover| &cover.gateways).filter(|it| resolves(cache, it.0));
-        self.gateways.watch(netlink, gateways.copied()).context("cannot ask for a gateway's address")?;
+        self.gateways.watch(netlink, gateways.copied()).context("cannot resolve a gateway's MAC address")?;
         // Real hosts may lie in a range. So it is routed whole only while none of them could be reached.
         let mut cut_off = Vec::new();
         for &range in &self.ranges {
@@ -154,8 +154,9 @@ impl ServiceRoutes {
             && !had_too_many
         {
             warn!(
-                "over {MOST_RULES} ports of external addresses are on-link: from port {port} \
-                 of {ip} on, the node reaches them only if some host answers for the address"
+                "more than {MOST_RULES} ports of external addresses are on-link, which is the limit for \
+                 routing rules. From port {port} of {ip} onwards, the node can connect to them only if \
+                 some host answers ARP or NDP for the address"
             );
         }
         table.set_routes(netlink, cache, &keys).and(table.set_rules(netlink, &ports))
@@ -346,7 +347,8 @@ impl Table {
             } else {
                 rules::delete(netlink, port).map(|()| _ = self.rules.remove(&port))
             };
-            outcome = outcome.and(changed.with_context(|| format!("cannot change the rule for {}", port.0)));
+            outcome = outcome
+                .and(changed.with_context(|| format!("cannot change the routing rule for {}", port.0)));
         }
         outcome
     }

@@ -117,9 +117,10 @@ pub fn apply(wanted: &Wanted) -> Applied {
     if undo != before {
         let saved = Netlink::route().map_err(Into::into).and_then(|mut netlink| undo.save(&mut netlink));
         if let Err(error) = saved {
-            applied
-                .warnings
-                .push(format!("--cleanup will not restore the sysctls of the fast path: {error:#}"));
+            applied.warnings.push(format!(
+                "--cleanup will not be able to restore the sysctls that were \
+                     changed for the fast path: {error:#}"
+            ));
         }
     }
     applied

@@ -68,7 +68,11 @@ pub(super) struct Probes {
 
 impl Probes {
     pub fn new(registry: &mut Registry, path: &str) -> Self {
-        let family: By<1, Counter> = add(registry, &format!("proxy_{path}"), &format!("Answers of /{path}"));
+        let family: By<1, Counter> = add(
+            registry,
+            &format!("proxy_{path}"),
+            &format!("Responses to /{path} requests, by HTTP status code"),
+        );
         // The family has a lock, which a scrape takes too. Its counters have none.
         let [passed, failed] = ["200", "503"].map(|code| family.get_or_create(&[("code", code)]).clone());
         Self { passed, failed }
@@ -90,11 +94,11 @@ impl Changes {
     fn new(registry: &mut Registry, kind: &str) -> Self {
         let name = format!("sync_proxy_rules_{kind}_changes");
         Self {
-            total: add(registry, &name, &format!("All {kind} changes")),
+            total: add(registry, &name, &format!("Total number of {kind} changes")),
             pending: add(
                 registry,
                 &format!("{name}_pending"),
-                &format!("The {kind} changes not yet programmed"),
+                &format!("Number of {kind} changes that are not yet applied"),
             ),
         }
     }
@@ -123,21 +127,30 @@ pub(super) struct Syncs {
 impl Syncs {
     pub fn new(r: &mut Registry) -> Self {
         let this = Self {
-            all: add_histogram(r, "sync_proxy_rules", "Time of each sync", sync_buckets),
-            full: add_histogram(r, "sync_full_proxy_rules", "Time of the first sync", sync_buckets),
-            partial: add_histogram(r, "sync_partial_proxy_rules", "Time of each later change", sync_buckets),
+            all: add_histogram(r, "sync_proxy_rules", "Duration of each sync", sync_buckets),
+            full: add_histogram(r, "sync_full_proxy_rules", "Duration of the first sync", sync_buckets),
+            partial: add_histogram(
+                r,
+                "sync_partial_proxy_rules",
+                "Duration of each sync after the first",
+                sync_buckets,
+            ),
             programming: add_histogram(
                 r,
                 "network_programming",
-                "Time from a pod's change to its effect",
+                "Time from a change to a Pod until it takes effect on this node",
                 programming_buckets,
             ),
             last_queued: add(
                 r,
                 "sync_proxy_rules_last_queued_timestamp_seconds",
-                "When a change last arrived",
+                "Unix time at which the last change was received",
             ),
-            last_synced: add(r, "sync_proxy_rules_last_timestamp_seconds", "When a sync last ended"),
+            last_synced: add(
+                r,
+                "sync_proxy_rules_last_timestamp_seconds",
+                "Unix time at which the last sync finished",
+            ),
             services: Changes::new(r, "service"),
             endpoints: Changes::new(r, "endpoint"),
             no_local_endpoints: add(

@@ -19,7 +19,11 @@ pub(super) fn register(registry: &mut Registry, phase: Phase) {
     build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
     registry.register("viplane_build_info", "The agent's version", build);
     let is_installed = ConstGauge::new(i64::from(phase != Phase::Standby));
-    registry.register("viplane_datapath_installed", "Whether the node has viplane's datapath", is_installed);
+    registry.register(
+        "viplane_datapath_installed",
+        "Whether viplane's datapath is installed on the node",
+        is_installed,
+    );
     registry.register_collector(Box::new(Process));
 }
 

@@ -30,7 +30,7 @@ pub(super) fn answer(path: &str, count_healthy: Option<&CountHealthy>) -> Respon
     };
     ports.retain(|name, _| port.is_none_or(|port| port == name));
     if ports.is_empty() {
-        return text(StatusCode::NOT_FOUND, "no such Service or port is served\n");
+        return text(StatusCode::NOT_FOUND, "this node does not serve that Service or port\n");
     }
     let healthy = ports.values().all(|&count| count > 0);
     pass_or_fail(healthy, &json!({"healthy": healthy, "healthyBackends": ports}))

@@ -41,7 +41,8 @@ pub fn parse_scheduler(name: &str) -> Result<Scheduler, String> {
 pub fn concentration_notice(scheduler: Scheduler) -> Option<String> {
     scheduler.concentrates().then(|| {
         format!(
-            "{scheduler} chooses by the destination address, so it sends a whole Service to one backend or a few"
+            "{scheduler} picks a backend by the destination address, so it sends all \
+             of a Service's traffic to one backend or a few"
         )
     })
 }

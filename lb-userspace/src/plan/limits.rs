@@ -67,12 +67,13 @@ impl Cost {
         } else if exceeds(|it| it.backends) {
             (self.backends, "backends", "raise --max-backends")
         } else if exceeds(|it| it.slots) {
-            (self.slots, "entries in schedulers' tables", "give fewer large Services sh, dh or mh")
+            (self.slots, "entries in scheduler tables", "use sh, dh or mh for fewer large Services")
         } else {
             return None;
         };
         Some(format!(
-            "this node would have over {limit} {what}, so the Service stays as it was there: {remedy}"
+            "this node would have more than {limit} {what}, so the change to the \
+             Service is not applied on it: {remedy}"
         ))
     }
 }

@@ -335,8 +335,9 @@ impl Plan {
             None => None,
             Some(Waiting::Resolved(_, cost) | Waiting::Unresolved(_, cost)) => self.refusal(name, *cost),
             Some(Waiting::TooLarge) => Some(format!(
-                "its ports have over {} endpoints and source ranges in all, so the Service stays as it was \
-                 on this node: split it, or raise --max-backends above that number",
+                "its ports have more than {} endpoints and source ranges in total, so the \
+                 change to the Service is not applied on this node: split the Service, or \
+                 raise --max-backends above that number",
                 self.limits.endpoints_and_ranges_limit()
             )),
         };

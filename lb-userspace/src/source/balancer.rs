@@ -141,14 +141,15 @@ fn roster_warnings(roster: &Roster) -> impl Iterator<Item = Warning> {
         });
     let failing = first_port(|port| port.has(LastResort) && !port.has(Serving)).map(|port| {
         let message = format!(
-            "every backend{port} fails its health check, so all of them are used: `lbctl services` on the node says \
-             how they fail"
+            "every backend{port} fails its health check, so all of them are used: run \
+             `lbctl services` on the node to see why they fail"
         );
         ("AllHealthChecksFailing", message)
     });
     let too_large = roster.is_cut_short.then(|| {
         let message = format!(
-            "its ports have over {} endpoints in all, so some get no health check, slow start or closing of connections",
+            "its ports have more than {} endpoints in total, so health checks, slow start and \
+             viplane/close-removed-after do not apply to some of them",
             Roster::MOST_ENDPOINTS
         );
         ("TooManyEndpoints", message)

@@ -51,7 +51,7 @@ impl Check {
 
     pub fn port(&mut self, field: impl Display, number: i64) -> Option<u16> {
         let port = u16::try_from(number).ok().filter(|&port| port > 0);
-        port.or_else(|| self.invalid(field, "must be a port number within 1 to 65535"))
+        port.or_else(|| self.invalid(field, "must be a port number between 1 and 65535"))
     }
 
     pub fn optional_port(&mut self, field: impl Display, number: i64) -> Option<u16> {

@@ -113,7 +113,7 @@ fn cluster_ips(spec: &wire::ServiceSpec, check: &mut Check) -> Option<Box<[IpAdd
         let field = if listed { format!("spec.clusterIPs[{n}]") } else { "spec.clusterIP".into() };
         let ip = match check.ip(&field, text) {
             Some(ip) if found.iter().any(|&other| Family::of(other) == Family::of(ip)) => {
-                check.invalid(field, "a Service has at most one ClusterIP in each family")
+                check.invalid(field, "a Service has at most one ClusterIP in each IP family")
             }
             ip => ip,
         };
@@ -159,7 +159,7 @@ fn affinity(spec: &wire::ServiceSpec, check: &mut Check) -> Option<Duration> {
     let seconds = match spec.session_affinity_config.client_ip.timeout_seconds {
         seconds @ (Some(1..=86_400) | None) => seconds,
         Some(_) => {
-            check.invalid("spec.sessionAffinityConfig.clientIP.timeoutSeconds", "must be within 1 to 86400")
+            check.invalid("spec.sessionAffinityConfig.clientIP.timeoutSeconds", "must be between 1 and 86400")
         }
     };
     Some(Duration::from_secs(seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS).unsigned_abs()))
@@ -231,7 +231,8 @@ fn endpoint(
     let field = format_args!("endpoints[{n}].addresses[0]");
     let ip = check.ip(field, address)?;
     if Family::of(ip) != family {
-        return check.invalid(field, format!("{ip} is not of the slice's addressType, {}", family.name()));
+        return check
+            .invalid(field, format!("{ip} does not match the slice's addressType, {}", family.name()));
     }
     let node_hint = match given.hints.for_nodes.as_slice() {
         [] => NodeHint::Absent,

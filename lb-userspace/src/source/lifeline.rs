@@ -24,7 +24,8 @@ pub(super) fn leads_to(url: &Uri, cluster_ip: IpAddr) -> bool {
 pub(super) fn hint(url: &Uri) -> &'static str {
     let cluster_ip = std::env::var("KUBERNETES_SERVICE_HOST").ok().and_then(|host| parse_ip(&host));
     if leads_to(url, cluster_ip.unwrap_or(Family::V4.unspecified())) {
-        "; a ClusterIP does not work until a proxy serves it, so give the server's own address with --master"
+        "; a ClusterIP does not work until a proxy serves it, so pass the \
+         API server's real address with --master"
     } else {
         ""
     }

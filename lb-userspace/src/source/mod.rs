@@ -199,12 +199,13 @@ impl Source {
         match readiness {
             Readiness::Ready => None,
             Readiness::WithoutNode => {
-                tracing::warn!(%node, "going on without the Node's addresses: is --hostname-override its name?");
+                tracing::warn!(%node, "continuing without the Node's addresses: check that \
+                     --hostname-override matches the Node's name");
                 None
             }
             Readiness::Waiting(what, until) => {
                 if now >= *reminder {
-                    tracing::warn!(%node, "still waiting for {what}; the datapath stays as it is");
+                    tracing::warn!(%node, "still waiting for {what}; the datapath is not changed until then");
                     *reminder = now + REMINDER;
                 }
                 Some(until.map_or(*reminder, |until| until.min(*reminder)))

@@ -27,7 +27,7 @@ impl Reporter {
         let service = printable(&problem.service.to_string());
         tracing::warn!(%service, reason = %problem.reason, "{}", problem.message);
         if self.events.as_ref().is_some_and(|events| events.try_send(event).is_err()) {
-            tracing::debug!(%service, "too many Events are waiting; this problem is only in the log");
+            tracing::debug!(%service, "too many Events are queued, so this problem is only logged");
         }
     }
 

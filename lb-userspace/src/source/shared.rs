@@ -101,7 +101,7 @@ impl State {
         let lacks_node = self.needs_node && (node_listed.is_none() || node.addresses.is_empty());
         if self.needs_pod_cidrs && node.pod_cidrs.is_empty() {
             Readiness::Waiting(
-                "the Node's spec.podCIDRs, which the NodeCIDR mode of detecting pods needs",
+                "the Node's spec.podCIDRs, which the NodeCIDR mode of local traffic detection needs",
                 None,
             )
         } else if self.needs_pods && pods_listed.is_none() && now < since + NODE_PATIENCE {

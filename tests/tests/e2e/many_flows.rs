@@ -157,7 +157,10 @@ fn a_long_lived_udp_flow_moves_without_waiting_for_a_sweep() -> Result<()> {
     }
     await_whole_sweep(&c)?;
     c.apply(service.backends(&[&c.a1]))?;
-    logs(&c.agent, &[&format!("{} has left with 1 long-lived flows", c.b1.at(Family::V4, PORT))])?;
+    logs(
+        &c.agent,
+        &[&format!("{} was removed and still has 1 long-lived flows", c.b1.at(Family::V4, PORT))],
+    )?;
     eventually(|| all_reach(std::slice::from_mut(&mut flow), &c.a1))
 }
 
@@ -170,12 +173,12 @@ fn a_backend_with_only_established_connections_leaves_without_a_sweep() -> Resul
     await_whole_sweep(&c)?;
 
     let service = c.apply(service.backends(&[&c.b2]))?;
-    logs(&c.agent, &["backends have left", "needs a sweep: false"])?;
-    assert_eq!(count("needs a sweep: true"), 0);
+    logs(&c.agent, &["backends were removed", "sweep needed: false"])?;
+    assert_eq!(count("sweep needed: true"), 0);
     assert_eq!(connection.ask()?.backend, c.b1.name());
 
     // A UDP flow must move.
     c.a0.udp(service.vip(Family::V4)).ask()?;
     c.apply(service.backends(&[&c.b1]))?;
-    logs(&c.agent, &["backends have left", "needs a sweep: true"])
+    logs(&c.agent, &["backends were removed", "sweep needed: true"])
 }

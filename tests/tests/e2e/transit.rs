@@ -147,7 +147,7 @@ fn marked_and_policed_traffic_keeps_to_the_stack() -> Result<()> {
     assert!(is_fast_on(&c.a, &dial(PORT))? && !is_fast_on(&c.a, &dial(PORT + 1))?);
     // No Service has this port.
     c.a.nft("insert rule inet cni through udp dport 8080 limit rate over 1000000/second drop")?;
-    logs(&c.agent, &["fast path stays off", "by a rate"])?;
+    logs(&c.agent, &["fast path is disabled", "for a rate limit"])?;
     eventually(|| {
         ensure!(!is_fast_on(&c.a, &dial(PORT))?, "the rule misses packets");
         Ok(())

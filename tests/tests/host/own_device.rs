@@ -76,7 +76,7 @@ fn is_created_repaired_and_removed() -> Result<()> {
 fn a_strangers_device_of_that_name_is_left_alone() -> Result<()> {
     on_machine(|m| {
         m.node.ip("link add viplane0 type bridge")?;
-        assert!(ensure(m).is_err_and(|error| error.to_string().contains("not viplane's")));
+        assert!(ensure(m).is_err_and(|error| error.to_string().contains("viplane did not create it")));
         m.call(async |host| host.cleanup().await)?;
         m.link("viplane0").map(drop)
     })

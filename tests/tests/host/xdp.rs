@@ -42,9 +42,9 @@ fn tc_carries_on_where_it_cannot_attach() -> Result<()> {
         m.uplink()?;
         m.node.ip("link add overlay type vxlan id 1 dstport 8472")?;
         for (exceptions, name, cause) in [
-            (&[][..], "overlay", "no native XDP"),
+            (&[][..], "overlay", "does not support native XDP"),
             (&[], "absent", "no such device"),
-            (&[("vip_xdp", Body::Invalid)], "eth0", "refused vip_xdp"),
+            (&[("vip_xdp", Body::Invalid)], "eth0", "rejected vip_xdp"),
         ] {
             let report = m.reconcile(&mut new_hooks(), &mut object(exceptions)?, &[name])?;
             assert!(

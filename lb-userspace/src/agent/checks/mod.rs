@@ -151,8 +151,12 @@ impl Checks {
     /// What to say while there are too many targets.
     pub fn warning(&self) -> Option<String> {
         let is_cut_short = self.services.values().any(|it| it.is_cut_short);
-        is_cut_short
-            .then(|| format!("some backends get no health check: the limit is {MOST_TARGETS_OF_A_SERVICE} for a Service, and {MOST_TARGETS} in all"))
+        is_cut_short.then(|| {
+            format!(
+                "some backends are not health-checked: the limit is \
+                 {MOST_TARGETS_OF_A_SERVICE} per Service and {MOST_TARGETS} in total"
+            )
+        })
     }
 }
 

@@ -62,7 +62,7 @@ impl Closer {
         Ok(Self {
             connections,
             conntrack: Conntrack::connect()?,
-            reports: reports.context("cannot open the ring buffer of ended connections")?,
+            reports: reports.context("cannot open the ring buffer of closed connections")?,
             capacity: ended.shape().capacity as usize / (RECORD_HEADER + size_of::<Tuple>()),
             lease,
             has_leaks,
@@ -75,7 +75,7 @@ impl Closer {
     pub fn run(mut self) {
         let (mut lease_error, mut closing_error) = (RepeatedError::default(), RepeatedError::default());
         loop {
-            let renewed = self.renew_lease().context("new TCP connections stay off the fast path");
+            let renewed = self.renew_lease().context("new TCP connections cannot use the fast path");
             lease_error.log(renewed);
             let renewal = Instant::now() + RENEWAL;
             while let Some(left) = renewal.checked_duration_since(Instant::now()) {

@@ -67,7 +67,8 @@ impl Leaks {
     pub fn log(&self) {
         let Self { deleted, shortened, .. } = self;
         info!(
-            "deleted {deleted} conntrack entries that the earlier version leaked, and shortened {shortened}"
+            "deleted {deleted} conntrack entries that the previous version leaked, \
+             and shortened the timeout of {shortened} more"
         );
     }
 }

@@ -23,8 +23,8 @@ use crate::datapath::Maps;
 
 /// Starts both threads. The flow table must be the final one.
 pub(super) fn start(maps: &Maps, supervisor: &Supervisor) -> Result<()> {
-    let lease = maps.conntrack.clone().context("the map of the conntrack lease is missing")?;
-    let ended = maps.ended.as_ref().context("the ring buffer of ended connections is missing")?;
+    let lease = maps.conntrack.clone().context("the BPF map `conntrack` is missing")?;
+    let ended = maps.ended.as_ref().context("the ring buffer of closed connections is missing")?;
     let connections = Connections::new(maps)?;
     let leaks = if lease.get()?.has_leaks != 0 { Some(Leaks::new(maps)?) } else { None };
 

@@ -79,7 +79,10 @@ impl Sweep {
                 && last.elapsed() >= rest.min(longest_rest(&timeouts))
             {
                 let before = cpu_time();
-                error.log(self.sweep(&timeouts).context("cannot correct conntrack"));
+                error.log(
+                    self.sweep(&timeouts)
+                        .context("cannot update the conntrack entries of fast-path connections"),
+                );
                 (last, rest) = (Instant::now(), cpu_time().saturating_sub(before) * REST);
             }
             match wakes.recv_timeout(TICK) {

@@ -26,7 +26,7 @@ pub(super) fn start(maps: &Maps, shared: &Shared, supervisor: &Supervisor) -> Re
 
     supervisor.spawn("flow-table", move || {
         loop {
-            reserve_error.log(reserve.refill().context("cannot refill the flow table's reserve of memory"));
+            reserve_error.log(reserve.refill().context("cannot refill the flow table's memory reserve"));
             blocked_error
                 .log(blocked.remove_due().context("cannot remove flows that the firewall has blocked"));
             thread::sleep(TICK);

@@ -62,7 +62,7 @@ impl Victims {
             flows: maps.flows.clone(),
             flow_count: maps.census.clone(),
             settings: maps.settings.clone(),
-            published: maps.victims.clone().context("the map of victims is missing")?,
+            published: maps.victims.clone().context("the BPF map `victims` is missing")?,
             cursors: Cursors::of(maps)?,
             waiting: Vec::new(),
             published_len: 0,

@@ -81,7 +81,7 @@ pub(super) struct NatState {
 impl NatState {
     /// Goes on from what the last agent has left.
     pub fn new(config: &Config, maps: &Maps) -> Result<Self> {
-        let status = maps.nat_status()?.context("the map of the NAT in force is missing")?;
+        let status = maps.nat_status()?.context("the BPF map `nat` is missing")?;
         let mut hasher = DefaultHasher::new();
         config.node_name.hash(&mut hasher);
         Ok(Self {
@@ -172,7 +172,7 @@ impl NatState {
                     self.tables = Some(tables);
                     return Ok(written);
                 }
-                Err(error) => warn!("building the nftables tables again: {error:#}"),
+                Err(error) => warn!("rebuilding the nftables tables: {error:#}"),
             }
         }
         Ok(match Tables::build(shape, &upcoming)? {
@@ -222,8 +222,8 @@ impl NatState {
         if self.published.as_ref() != Some(decision) {
             let cause = printable(&decision.cause);
             let status = NatStatus::new(decision.nat, self.choice.configured, &cause);
-            maps.nat.iter().try_for_each(|map| map.set(&status)).context("cannot put a NAT in force")?;
-            info!("new connections get {} NAT: {cause}", decision.nat);
+            maps.nat.iter().try_for_each(|map| map.set(&status)).context("cannot set the NAT mode")?;
+            info!("new connections use {} NAT: {cause}", decision.nat);
             self.published = Some(decision.clone());
         }
         Ok(())
@@ -233,7 +233,7 @@ impl NatState {
     pub fn check_tables(&mut self) -> bool {
         let is_damaged = self.tables.as_mut().is_some_and(|tables| !tables.are_intact().unwrap_or(false));
         if is_damaged {
-            warn!("someone has changed or flushed the nftables table viplane: putting it back");
+            warn!("another program has changed or flushed the nftables table viplane: restoring it");
             self.tables = None;
         }
         is_damaged
@@ -267,7 +267,7 @@ impl NatState {
             } else {
                 &mut faults.minor
             };
-            list.push(format!("BPF NAT stands in for netfilter NAT, which has failed: {error}"));
+            list.push(format!("using BPF NAT as a fallback, because netfilter NAT has failed: {error}"));
         }
     }
 }

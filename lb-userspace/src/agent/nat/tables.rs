@@ -51,7 +51,7 @@ pub struct Tables {
 }
 
 fn numbers_map(maps: &Maps) -> Result<&Map<Endpoint, BackendNumber>> {
-    maps.numbers.as_ref().context("the map of backends' numbers is missing")
+    maps.numbers.as_ref().context("the BPF map `numbers` is missing")
 }
 
 fn family_of(endpoint: &Endpoint) -> Family {
@@ -119,7 +119,7 @@ impl Tables {
         }
         let number = |backend| Some((backend, self.numbers.add(backend)?));
         let new: Option<Vec<_>> = backends.into_iter().map(number).collect();
-        let new = new.with_context(|| format!("there are over {} backends", BackendNumber::COUNT))?;
+        let new = new.with_context(|| format!("there are more than {} backends", BackendNumber::COUNT))?;
 
         let mut batch = Batch::default();
         for layout in self.shape.layouts {
@@ -141,8 +141,8 @@ impl Tables {
             }
             table.write_changes(&mut batch);
         }
-        self.nftables.commit(batch).context("nftables refuses the agent's table")?;
-        map.put_all(new).context("cannot write the backends' numbers")?;
+        self.nftables.commit(batch).context("nftables rejected the agent's table")?;
+        map.put_all(new).context("cannot write the BPF map `numbers`")?;
         Ok(Written::Done(()))
     }
 

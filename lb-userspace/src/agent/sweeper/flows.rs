@@ -155,7 +155,11 @@ impl FlowSweep {
     /// Has the next recheck cover the long-lived flows that the last scan saw on `backend`.
     pub fn backend_has_left(&mut self, backend: &UsageKey) {
         if let Some(flows) = self.long_lived.by_backend.remove(backend) {
-            debug!("{} has left with {} long-lived flows", SocketAddr::from(backend.backend), flows.len());
+            debug!(
+                "backend {} was removed and still has {} long-lived flows",
+                SocketAddr::from(backend.backend),
+                flows.len()
+            );
             self.to_recheck.extend(flows);
             self.recheck_at.get_or_insert_with(Instant::now);
         }

@@ -112,7 +112,7 @@ impl Worker {
                     self.flows.backend_has_left(backend);
                 }
                 let needs_sweep = backends.iter().any(|backend| self.leaves_something_behind(backend));
-                debug!("{} backends have left; that needs a sweep: {needs_sweep}", backends.len());
+                debug!("{} backends were removed; sweep needed: {needs_sweep}", backends.len());
                 if needs_sweep {
                     self.schedule.request();
                 }

@@ -79,7 +79,9 @@ fn retire(shared: &Shared, maps: &Maps, key: &UsageKey, spared: bool) -> io::Res
 /// A record that has not changed since before the flows were counted should agree with them.
 fn correct(maps: &Maps, key: &UsageKey, &(usage, [active, inactive]): &Mismatch) -> io::Result<()> {
     if maps.usage.get(key)?.unwrap_or_default() == usage {
-        debug!("correcting the counts of {key:?} from {usage:?} to {active} and {inactive}");
+        debug!(
+            "correcting the flow counts of {key:?} from {usage:?} to {active} active and {inactive} inactive"
+        );
         put_if_room(maps, key, &Usage { active, inactive, ..usage })?;
     }
     Ok(())

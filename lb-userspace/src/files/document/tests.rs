@@ -62,9 +62,9 @@ fn a_syntax_error_names_its_line() {
 
 #[test]
 fn what_a_web_page_adds_is_named() {
-    assert!(refusal("```yaml\na: 1\n```\n").starts_with("f:1: a Markdown fence"));
-    assert!(refusal("a:\u{a0}1\nb: 2\n").starts_with("f:1: a no-break space"));
-    assert!(refusal("// note\n{\n  \"a\": 1\n}\n").starts_with("f:1: a // comment"));
+    assert!(refusal("```yaml\na: 1\n```\n").starts_with("f:1: found a Markdown fence"));
+    assert!(refusal("a:\u{a0}1\nb: 2\n").starts_with("f:1: found a no-break space"));
+    assert!(refusal("// note\n{\n  \"a\": 1\n}\n").starts_with("f:1: found a // comment"));
 }
 
 #[test]

@@ -56,10 +56,10 @@ fn need(rule: &Rule, packet: Packet) -> Option<&'static str> {
     match (packet, &rule.action) {
         (Packet::First, Action::Change(Change::Helper)) => Some("gives connections a conntrack helper"),
         (Packet::First, _) | (_, Action::None) => None,
-        (_, Action::Change(Change::Queue)) => Some("hands each packet to a program"),
-        (_, Action::Change(Change::Mirror)) => Some("mirrors each packet"),
-        (_, Action::Change(Change::Rewrite)) => Some("rewrites each packet's headers"),
-        _ => varies().then_some("judges each packet, as by a rate or a quota"),
+        (_, Action::Change(Change::Queue)) => Some("sends every packet to a userspace queue (NFQUEUE)"),
+        (_, Action::Change(Change::Mirror)) => Some("mirrors every packet"),
+        (_, Action::Change(Change::Rewrite)) => Some("rewrites the headers of every packet"),
+        _ => varies().then_some("must see every packet (for example, for a rate limit or a quota)"),
     }
 }
 

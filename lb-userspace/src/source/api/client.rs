@@ -102,7 +102,7 @@ impl Server {
     fn renew(&self) {
         match client(&self.credentials) {
             Ok(renewed) => *self.client() = renewed,
-            Err(error) => tracing::debug!("cannot read the credentials again: {error:#}"),
+            Err(error) => tracing::debug!("cannot reload the credentials: {error:#}"),
         }
     }
 }

@@ -15,8 +15,9 @@ pub(super) async fn find(config: &Config) -> Result<kube::Config> {
         return kubeconfig::load(path, config.masters.first()).await;
     }
     let Some(first) = config.masters.first() else {
-        return kube::Config::incluster()
-            .map_err(|error| anyhow!("not in a pod ({error}): pass --kubeconfig FILE, or --manifests PATH"));
+        return kube::Config::incluster().map_err(|error| {
+            anyhow!("not running in a pod ({error}): pass --kubeconfig FILE, or --manifests PATH")
+        });
     };
     let is_https = |url: &hyper::Uri| url.scheme_str() == Some("https");
     // Plain HTTP leads to something like `kubectl proxy`, which adds credentials of its own.
@@ -25,8 +26,8 @@ pub(super) async fn find(config: &Config) -> Result<kube::Config> {
     }
     ensure!(
         config.masters.iter().all(is_https),
-        "--master mixes http and https, and the service account's token is never sent in the clear: \
-         give only https addresses"
+        "--master mixes http and https, but the service account's token is never \
+         sent unencrypted: use only https addresses"
     );
     // This finds the service account without the variables that name the `kubernetes` Service.
     kube::Config::incluster_dns().map_err(|error| {
@@ -52,6 +53,6 @@ pub(super) fn with_present_token(mut credentials: kube::Config) -> Result<kube::
     }
     // kube would panic.
     let fits = user.token.as_ref().is_none_or(|token| HeaderValue::from_str(token.expose_secret()).is_ok());
-    ensure!(fits, "the token holds a line break or another control character");
+    ensure!(fits, "the token contains a line break or another control character");
     Ok(credentials)
 }

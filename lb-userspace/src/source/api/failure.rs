@@ -70,7 +70,7 @@ impl fmt::Display for Failure {
                 write!(f, "status {}: {}", status.code, printable(&status.message))
             }
             Self::Broken(message) => f.write_str(&printable(message)),
-            Self::Malformed(message) => write!(f, "malformed answer: {}", printable(message)),
+            Self::Malformed(message) => write!(f, "malformed response: {}", printable(message)),
         }
     }
 }

@@ -52,7 +52,7 @@ impl<R: Read> JsonReader<R> {
                     return parse(text);
                 }
                 Some(Err(error)) => error,
-                _ => Error::custom("the text ends too early"),
+                _ => Error::custom("unexpected end of the JSON text"),
             };
             if !self.read_more()? {
                 return Err(error);
@@ -62,7 +62,7 @@ impl<R: Read> JsonReader<R> {
 
     /// Checks that nothing follows.
     pub fn end(mut self) -> Result<()> {
-        self.peek()?.map_or(Ok(()), |_| Err(Error::custom("more text follows the end")))
+        self.peek()?.map_or(Ok(()), |_| Err(Error::custom("unexpected text after the end of the JSON value")))
     }
 
     fn sequence(&mut self, open: u8, close: u8, mut read: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {

@@ -20,7 +20,7 @@ static DURATIONS: LazyLock<Family<Labels<2>, Histogram>> =
 /// Adds the `rest_client_*` metrics to `registry`.
 pub(crate) fn register_client_metrics(registry: &mut Registry) {
     registry.register("rest_client_requests", "Requests to the API server", REQUESTS.clone());
-    let help = "Time until the API server began to answer";
+    let help = "Time until the API server began to respond";
     registry.register("rest_client_request_duration_seconds", help, DURATIONS.clone());
 }
 

@@ -43,7 +43,7 @@ pub(super) async fn follow(servers: Arc<Servers>, shared: Arc<Shared>) {
                 }
                 Err(failure) => {
                     warn!(
-                        "cannot read the Node {node}, whose backends may get NAT instead of DSR: {failure}"
+                        "cannot read the Node {node}, so its backends may use NAT instead of DSR: {failure}"
                     );
                     sleep(backoff.next_pause(failure.retry_after())).await;
                     break;

@@ -147,7 +147,7 @@ impl<R: Resource> Reflector<R> {
             Some(StatusCode::BAD_REQUEST) if self.query.drop_cluster_ip_selector() => Duration::ZERO,
             Some(StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) if R::KIND == Kind::ServiceCidr => {
                 if self.complained.replace(Instant::now()).is_none() {
-                    tracing::info!(%url, "going on without ServiceCIDRs: {failure}");
+                    tracing::info!(%url, "continuing without ServiceCIDRs: {failure}");
                 }
                 self.shared.edit(|state| state.mark_listed(R::KIND));
                 pause * UNAVAILABLE_FACTOR
@@ -241,7 +241,7 @@ impl<R: Resource> Reflector<R> {
         match end {
             Ok(WatchEnd::Silent) => self.leave_silent_server(server).await,
             Ok(WatchEnd::Closed) if lasted < SHORTEST_WATCH => {
-                Err(Failure::Broken("the watch ended at once".into()))
+                Err(Failure::Broken("the watch closed immediately".into()))
             }
             Ok(WatchEnd::Closed) => Ok(()),
             Err(Failure::Broken(cause)) if lasted >= SHORTEST_WATCH => {
@@ -295,7 +295,7 @@ impl<R: Resource> Reflector<R> {
                 self.apply_events(&buffer[..whole], server).await?;
                 buffer = buffer.split_off(whole);
             } else if buffer.len() > LONGEST_EVENT {
-                return Err(Failure::malformed("a watch event has no end"));
+                return Err(Failure::malformed("a watch event exceeds the size limit"));
             }
         }
     }

@@ -21,8 +21,9 @@ impl Servers {
                 "proxy-url and HTTPS_PROXY have no effect: the agent connects to the API server directly"
             );
         }
-        let server =
-            |url| Server::new(url, credentials).with_context(|| format!("setting up the client for {url}"));
+        let server = |url| {
+            Server::new(url, credentials).with_context(|| format!("cannot set up the client for {url}"))
+        };
         let mut all: Vec<_> = urls.iter().map(server).collect::<Result<_>>()?;
         fastrand::shuffle(&mut all);
         Ok(Self { all, current: AtomicUsize::new(0) })

@@ -14,7 +14,8 @@ pub(super) fn link<'a>(all: impl Iterator<Item = (&'a Path, &'a Item)>) -> Vec<I
         let mut item = item.clone();
         let key = (item.kind, item.name.clone());
         if let Some((earlier, _)) = latest.get(&key) {
-            let message = format!("is defined in {earlier:?} and again in {path:?}; using the later");
+            let message =
+                format!("is defined in {earlier:?} and again in {path:?}; using the later definition");
             item.flaws.push(Flaw::new("Duplicate", "metadata.name", message));
         }
         latest.insert(key, (path, item));

@@ -23,7 +23,7 @@ pub(super) fn lint(document: &Document, value: &Value, item: &mut Item) {
         check.invalid::<()>("metadata.name", "is missing");
     }
     for field in document.repeated_keys() {
-        check.note("RepeatedField", field, "is repeated: the last one counts");
+        check.note("RepeatedField", field, "is repeated: the last value is used");
     }
     for field in unknown_fields(item.kind, value) {
         check.note("UnknownField", field, "unknown field, ignored");
@@ -32,7 +32,7 @@ pub(super) fn lint(document: &Document, value: &Value, item: &mut Item) {
         Some(Object::Service { .. }) => service(value, &mut check),
         Some(Object::Slice { .. }) => slice(value, &mut check),
         None if item.kind == Kind::Slice && value["metadata"]["labels"][OWNER].is_null() => {
-            let message = format!("the slice belongs to no Service: add the label `{OWNER}: NAME`");
+            let message = format!("the slice does not belong to any Service: add the label `{OWNER}: NAME`");
             check.note("NoService", "metadata.labels", message);
         }
         _ => {}
@@ -57,7 +57,8 @@ fn service(value: &Value, check: &mut Check) {
         }
     }
     if spec["loadBalancerIP"].is_string() && value["status"]["loadBalancer"]["ingress"].is_null() {
-        let message = "is a request to a load balancer: list the address in status.loadBalancer.ingress";
+        let message =
+            "only requests an address from a load balancer: list the address in status.loadBalancer.ingress";
         check.note("NoLoadBalancerIP", "spec.loadBalancerIP", message);
     }
 }
@@ -65,7 +66,7 @@ fn service(value: &Value, check: &mut Check) {
 fn slice(value: &Value, check: &mut Check) {
     distinct_names(&value["ports"], "ports", check);
     for (n, _) in elements(&value["endpoints"]).filter(|(_, it)| !it["addresses"][1].is_null()) {
-        let message = "only the first address is used: give each backend an endpoint of its own";
+        let message = "only the first address is used: list each backend as a separate endpoint";
         check.note("UnusedAddress", format!("endpoints[{n}].addresses[1]"), message);
     }
 }
@@ -75,7 +76,7 @@ fn distinct_names(ports: &Value, field: &str, check: &mut Check) {
     let mut seen = HashSet::new();
     for (n, port) in elements(ports) {
         if !seen.insert((port["name"].as_str().unwrap_or(""), port["protocol"].as_str().unwrap_or("TCP"))) {
-            check.invalid::<()>(format!("{field}[{n}].name"), "each port needs a name of its own");
+            check.invalid::<()>(format!("{field}[{n}].name"), "each port needs a unique name");
         }
     }
 }

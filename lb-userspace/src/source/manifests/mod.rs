@@ -48,7 +48,8 @@ impl Loaded {
         self.error = contents.errors.first().map(|error| format!("{error:#}"));
         for error in &contents.errors {
             tracing::error!(
-                "{error:#}; keeping the last good state of this object and of any that left the file"
+                "{error:#}; keeping the last good state of this object, and of any \
+                 object that was removed from the file"
             );
         }
         let valid: HashSet<_> = contents.items.iter().map(|item| (item.kind, &item.name)).collect();
@@ -95,7 +96,8 @@ impl Manifests {
         }
         if !this.files.values().flat_map(|file| &file.items).any(|item| item.kind == Kind::Service) {
             tracing::warn!(
-                "--manifests {path:?} holds no Service yet; in a folder, *.yaml, *.yml and *.json are read"
+                "--manifests {path:?} contains no Service yet; in a folder, only \
+                 *.yaml, *.yml and *.json files are read"
             );
         }
         this.publish();
@@ -104,11 +106,13 @@ impl Manifests {
         let name = &this.node_name;
         ensure!(
             config.detect_local != DetectLocal::NodeCidr || !node.pod_cidrs.is_empty(),
-            "the NodeCIDR mode of detecting pods needs a Node named {name} with spec.podCIDRs in the manifests"
+            "the NodeCIDR mode of local traffic detection needs a Node named \
+             {name} with spec.podCIDRs in the manifests"
         );
         if node.addresses.is_empty() && config.node_port_addresses.needs_node() {
             tracing::warn!(
-                "NodePorts are to listen on the primary address: set --bind-address, or add a Node named {name}"
+                "NodePorts are set to listen on the node's primary address, which is \
+                 unknown: set --bind-address, or add a Node named {name}"
             );
         }
         Ok(this)

@@ -62,7 +62,7 @@ impl Contents {
         // kubectl writes a list's kind after its items, so a list without one is cut short.
         if kind.is_empty() && !document.is_sequence() {
             bail!(
-                document.message("kind", "is missing: this is not a Kubernetes object, or it is cut short")
+                document.message("kind", "is missing: this is not a Kubernetes object, or it is truncated")
             );
         }
         if document.is_sequence() || (document.is_list() && is_list_of_ours(api_version, kind)) {
@@ -87,7 +87,7 @@ impl Contents {
             tracing::warn!("{}", document.message("kind", message));
         }
         if !kind.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
-            let message = format!("{kind:?} cannot be a kind, so the object is skipped");
+            let message = format!("{kind:?} is not a valid kind, so the object is skipped");
             tracing::warn!("{}", document.message("kind", message));
         }
         if self.other_kinds.len() < MAX_REPORTED {

@@ -94,7 +94,11 @@ async fn an_error_names_the_file_line_and_field() {
         ("port: 80\n", "port: 70000\n", "m.yaml:13: spec.ports[0].port: must be a port number"),
         ("port: 8080", "port: '8080'", "m.yaml:28: ports[0].port: invalid type: string \"8080\""),
         ("10.96.0.10", "10.96.0", "m.yaml:10: spec.clusterIP: \"10.96.0\" is not an IP address"),
-        ("10.244.2.5", "'fd00::5'", "m.yaml:32: endpoints[1].addresses[0]: fd00::5 is not of the slice's"),
+        (
+            "10.244.2.5",
+            "'fd00::5'",
+            "m.yaml:32: endpoints[1].addresses[0]: fd00::5 does not match the slice's",
+        ),
         ("30080\n", "30080\n  - {name: http, port: 81}\n", "m.yaml:15: spec.ports[1].name: each port needs"),
         ("kind: Service", "kind: service", "m.yaml:2: kind: must be spelt Service"),
         ("  name: web\n", "", "m.yaml:3: metadata.name: is missing"),
@@ -162,7 +166,7 @@ async fn of_a_repeated_key_the_last_counts_with_a_warning() {
     let (update, warnings) = read(WEB.replace("port: 80\n", "port: 81\n    port: 82\n")).await.unwrap();
     assert_eq!(update.services[0].1.ports[0].port, 82);
     assert!(
-        warnings.ends_with("m.yaml:14: spec.ports[0].port: is repeated: the last one counts\n"),
+        warnings.ends_with("m.yaml:14: spec.ports[0].port: is repeated: the last value is used\n"),
         "{warnings}"
     );
 }
