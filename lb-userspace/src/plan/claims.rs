@@ -197,13 +197,16 @@ impl Claims {
                 reported.push(conflict(loser, winner));
             }
         }
-        if winner.frontend().kind() != FrontendKind::ClusterIp || !self.node.contains_key(&key.addr) {
+        if winner.frontend().kind() != FrontendKind::ClusterIp {
             return Some(*winner.frontend());
+        }
+        if !self.serves_held_cluster_ips {
+            return (!self.node.contains_key(&key.addr)).then(|| *winner.frontend());
         }
         // A Service that lists its VIP as an external address too wants the external traffic policy there.
         let mut own = claims.iter().filter(|claim| claim.service.name == winner.service.name);
         let external = own.find(|claim| claim.frontend().kind() != FrontendKind::ClusterIp);
-        self.serves_held_cluster_ips.then(|| *external.unwrap_or(winner).frontend())
+        Some(*external.unwrap_or(winner).frontend())
     }
 
     /// Whether one of the Service's frontends goes to another Service.

@@ -115,7 +115,8 @@ fn duration(
     let why = match parse_duration(&text) {
         Ok(duration) if allowed.contains(&duration) => return Some(duration),
         Ok(_) => {
-            format!("{text:?} is not between {:?} and {}h", allowed.start(), allowed.end().as_secs() / 3600)
+            let (seconds, hours) = (allowed.start().as_secs_f64(), allowed.end().as_secs() / 3600);
+            format!("{text:?} is not between {seconds}s and {hours}h")
         }
         Err(why) => why,
     };

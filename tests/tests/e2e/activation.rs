@@ -294,7 +294,7 @@ fn a_cluster_ip_is_masqueraded_as_a_source_while_ipvs_mode_is_awaited() -> Resul
     c.agent.set_flags(&["--proxy-mode=ipvs", ACTIVATE]);
     c.agent.spawn()?;
     logs(&c.agent, &["still serving Services, because kube-proxy does not answer"])?;
-    logs(&c.agent, &["new connections get netfilter NAT: kube-proxy is starting in IPVS mode"])?;
+    logs(&c.agent, &["new connections use netfilter NAT: kube-proxy is starting in IPVS mode"])?;
     for family in FAMILIES {
         c.a0.tcp(service.vip(family)).reaches(&[&c.b1])?;
         let source = service.vip(family).ip();

@@ -97,17 +97,20 @@ fn a_held_vip_is_served_and_may_keep_the_clients_address() -> Result<()> {
     for (service, source) in services.iter().zip([client.addresses(), side_address(1, 1), client.addresses()])
     {
         let vips = service.cluster_ips();
+        let sees_the_source = |(family, protocol)| {
+            let seen = client.dial(protocol, service.vip(family)).ask()?.client.ip();
+            ensure!(seen == source.ip(family), "the server of {} saw {seen}", service.name());
+            Ok(())
+        };
+        // A VIP may also be routed to the load balancer.
+        client.ip(&each_family(|f| format!("route add {} via {}", vips.ip(f), balancer.address(f))))?;
+        KINDS.into_iter().try_for_each(sees_the_source)?;
         balancer.ip(&each_family(|f| format!("addr add {} dev eth0{}", vips.ip(f), f.pick("", " nodad"))))?;
-        client.ip(&each_family(|f| format!("route add {} dev eth0", vips.ip(f))))?;
+        client.ip(&each_family(|f| format!("route replace {} dev eth0", vips.ip(f))))?;
         let _other_port = Server::start(&balancer, &vips.both(), &[22], &[Tcp])?;
         for (family, protocol) in KINDS {
             eventually(|| client.tcp(vips.at(family, 22)).patience(scaled(0.5)).reaches(&[&balancer]))?;
-            // The external policy applies once the agent has noticed the address.
-            eventually(|| {
-                let seen = client.dial(protocol, service.vip(family)).ask()?.client.ip();
-                ensure!(seen == source.ip(family), "the server of {} saw {seen}", service.name());
-                Ok(())
-            })?;
+            sees_the_source((family, protocol))?;
             balancer.dial(protocol, service.vip(family)).reaches(&[&server])?;
         }
     }

@@ -51,13 +51,13 @@ pub(super) async fn run(
     loop {
         let started = Instant::now();
         let complaints =
-            examine(config, gauges).unwrap_or_else(|error| vec![format!("cannot check: {error:#}")]);
+            examine(config, gauges).unwrap_or_else(|error| vec![format!("cannot run the checks: {error:#}")]);
         for complaint in complaints.iter().filter(|it| !logged.contains(*it)) {
             warn!("before moving this node: {}", printable(complaint));
         }
         logged = complaints;
         if timeout(CHECK_PERIOD.max(100 * started.elapsed()), &mut reconfigured).await.is_ok() {
-            bail!("the configuration file has changed: start lb-agent again");
+            bail!("the configuration file has changed: restart lb-agent");
         }
     }
 }

@@ -45,7 +45,7 @@ pub(super) struct BlockedFlows {
 
 impl BlockedFlows {
     pub fn new(maps: &Maps, shared: Shared) -> Result<Self> {
-        let notes = maps.blocked.clone().context("the map of blocked clients is missing")?;
+        let notes = maps.blocked.clone().context("the BPF map `blocked` is missing")?;
         let mut noted_at = 0;
         notes.scan(|_, &time| noted_at = noted_at.max(time))?;
         Ok(Self {
@@ -54,7 +54,7 @@ impl BlockedFlows {
             condemned: VecDeque::new(),
             shared,
             flows: maps.flows.clone(),
-            newest: maps.newest.clone().context("the map of the newest flows is missing")?,
+            newest: maps.newest.clone().context("the BPF map `newest` is missing")?,
             cursors: Cursors::of(maps)?,
             counters: maps.counters.clone(),
             conntrack: Conntrack::connect()?,
