@@ -46,7 +46,7 @@ pub use service::{
     Backend, BackendChunk, ChunkKey, Frontend, FrontendFlags, FrontendKey, FrontendKind, Names, RangeKey,
     ServiceId, Set, TableChunk,
 };
-pub use status::{ManifestStatus, Status};
+pub use status::{Handover, ManifestStatus, Status};
 pub use usage::{Affinity, AffinityKey, Refusals, Suspect, Traffic, Usage, UsageKey};
 
 /// The version of the pinned maps' layout.

@@ -34,11 +34,36 @@ pub struct Status {
     pub backends: u32,
     /// How many Services have a change that a limit holds back.
     pub refused: u32,
-    /// Zero.
+    /// The first word holds the [`handover`](Self::handover). The others are zero.
     pub reserved: [u64; 5],
 }
 
+/// What the agent does about kube-proxy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handover {
+    /// It leaves kube-proxy's rules to the operator.
+    Manual = 0,
+    /// It removes them.
+    FromKubeProxy = 1,
+    /// It is giving the node back, so those rules are in use.
+    ToKubeProxy = 2,
+}
+
 impl Status {
+    /// What the agent does about kube-proxy.
+    pub const fn handover(&self) -> Handover {
+        match self.reserved[0] {
+            1 => Handover::FromKubeProxy,
+            2 => Handover::ToKubeProxy,
+            _ => Handover::Manual,
+        }
+    }
+
+    /// Stores it.
+    pub const fn set_handover(&mut self, handover: Handover) {
+        self.reserved[0] = handover as u64;
+    }
+
     /// The agent's version.
     pub fn version(&self) -> &str {
         text::read(&self.version)

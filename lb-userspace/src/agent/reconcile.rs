@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lb_common::{AddressFlags, ManifestStatus, Status};
+use lb_common::{AddressFlags, Handover, ManifestStatus, Status};
 use tracing::{debug, info, warn};
 
 use super::{
@@ -481,6 +481,11 @@ fn first_status(config: &Config, last: &Status) -> Status {
         ..*last
     };
     status.set_version(VERSION);
+    status.set_handover(match (&config.activation, config.phase) {
+        (None, _) => Handover::Manual,
+        (Some(_), Phase::Active) => Handover::FromKubeProxy,
+        (Some(_), _) => Handover::ToKubeProxy,
+    });
     status
 }
 

@@ -4,6 +4,7 @@ use std::{
     fs::{File, TryLockError},
     io::{self, Write},
     net::SocketAddr,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -29,6 +30,8 @@ use crate::{
 /// How long the datapath goes on tracing if this process is killed.
 const LEASE: u64 = 3 * SECOND;
 const RENEWAL: Duration = Duration::from_secs(1);
+/// How long `--force` waits for the other trace to stop.
+const FORCE_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -41,6 +44,9 @@ pub struct Options {
     /// Stop after this many seconds
     #[arg(long, value_name = "SECONDS", value_parser = units::parse_seconds)]
     timeout: Option<Duration>,
+    /// Stop the trace that is already running on this node
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     filter: Filter,
 }
@@ -62,7 +68,7 @@ struct Record {
 
 pub fn run(options: &Options, pins: &Pins, out: &mut Output) -> Result<Answer> {
     let waiter = Waiter::new()?;
-    let mut session = Session::start(pins)?;
+    let mut session = Session::start(pins, options.force)?;
     note("tracing; press Ctrl-C to stop");
     let end = options.timeout.map(|timeout| Instant::now() + timeout);
     let mut shown = 0;
@@ -106,27 +112,28 @@ struct Session {
     /// Records from before this time were meant for an earlier session.
     started: u64,
     renewal: Instant,
+    /// What this session last wrote to the `tracing` map.
+    lease: u64,
     _lock: File,
 }
 
 impl Session {
-    fn start(pins: &Pins) -> Result<Self> {
+    fn start(pins: &Pins, force: bool) -> Result<Self> {
         let maps = Maps::open(pins)?;
-        let lock = File::open(pins.maps())?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                bail!("another `lbctl trace` is running on this node: stop it first")
-            }
-            locked => locked.map_err(io::Error::from)?,
-        }
+        let lock = lock(pins, &maps, force)?;
         let ring = MapData::from_pin(pins.map(lb_common::maps::TRACES))
             .and_then(|map| RingBuf::try_from(Map::RingBuf(map)))
             .context("cannot open the trace ring buffer")?;
         let (node, started, renewal) = (Snapshot::take()?, datapath::now(), Instant::now() + RENEWAL);
-        let mut session = Self { maps, node, ring, started, renewal, _lock: lock };
+        let mut session = Self { maps, node, ring, started, renewal, lease: 0, _lock: lock };
         while session.next().is_some_and(|trace| trace.time < started) {}
-        session.maps.tracing.set(&(datapath::now() + LEASE)).context("cannot turn tracing on")?;
+        session.extend_lease().context("cannot turn tracing on")?;
         Ok(session)
+    }
+
+    fn extend_lease(&mut self) -> io::Result<()> {
+        self.lease = datapath::now() + LEASE;
+        self.maps.tracing.set(&self.lease)
     }
 
     /// Also catches up with new devices, and with maps that the agent has replaced.
@@ -136,8 +143,11 @@ impl Session {
             if maps.traces.id() != self.maps.traces.id() {
                 bail!("the datapath has been replaced: restart the trace");
             }
+            if maps.tracing.get()? != self.lease {
+                bail!("`lbctl trace --force` has stopped this trace");
+            }
             (self.maps, self.node, self.renewal) = (maps, Snapshot::take()?, Instant::now() + RENEWAL);
-            self.maps.tracing.set(&(datapath::now() + LEASE))?;
+            self.extend_lease()?;
         }
         Ok(())
     }
@@ -164,6 +174,21 @@ impl Session {
             service: self.maps.names.get(&trace.service)?.map(Into::into),
             device: (trace.ifindex != 0).then(|| self.node.device_name(trace.ifindex)),
         })
+    }
+}
+
+/// With `force`, it cancels the lease of the trace that has the lock, which notices at its next renewal.
+fn lock(pins: &Pins, maps: &Maps, force: bool) -> Result<File> {
+    let (lock, deadline) = (File::open(pins.maps())?, Instant::now() + FORCE_PATIENCE);
+    loop {
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) if force && Instant::now() < deadline => maps.tracing.set(&0)?,
+            Err(TryLockError::WouldBlock) => {
+                bail!("another `lbctl trace` is running on this node: stop it first, or use --force")
+            }
+            locked => return Ok(locked.map(|()| lock).map_err(io::Error::from)?),
+        }
+        thread::sleep(RENEWAL / 10);
     }
 }
 

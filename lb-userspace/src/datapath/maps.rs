@@ -112,7 +112,11 @@ impl Maps {
     /// Opens what an agent has pinned, unless its layout is newer than this build's.
     pub fn open(pins: &Pins) -> Result<Self> {
         if pinned_layout(pins)?.is_none() {
-            bail!("nothing is pinned at {}: lb-agent has not run on this node", pins.root().display());
+            bail!(
+                "nothing is pinned at {}: lb-agent has not run on this node, or is in standby because the \
+                 Node does not have the label of --activate-on-label",
+                pins.root().display()
+            );
         }
         Self::gather(|name| RawMap::pinned(&pins.map(name)))
     }

@@ -163,7 +163,11 @@ impl<'a> Remains<'a> {
     /// Deletes the virtual servers that nothing needs, and returns what remains of each address that is still needed.
     fn retire_servers(&mut self, keep: Keep) -> Result<BTreeMap<IpAddr, IpvsLeftovers>> {
         let mut kept = BTreeMap::<_, IpvsLeftovers>::new();
-        for socket in if keep == Keep::None { Vec::new() } else { self.bound_sockets()? } {
+        let mut sockets = if keep == Keep::None { Vec::new() } else { self.bound_sockets()? };
+        // A connection with both ends on the node has two sockets.
+        let mut ends = HashSet::new();
+        sockets.retain(|it| ends.insert((it.local.min(it.remote), it.local.max(it.remote))));
+        for socket in sockets {
             kept.entry(socket.local.ip()).or_default().connections += 1;
         }
         let Some(mut ipvs) = Ipvs::open()? else { return Ok(kept) };

@@ -4,6 +4,7 @@ use lb_tests::proxy::Metrics;
 use lb_tests::wait::within;
 
 use crate::common::*;
+use crate::lbctl_doctor::finds;
 
 tests![
     a_node_moves_from_nftables_mode_and_back_with_no_failed_request,
@@ -143,6 +144,7 @@ fn a_node_moves_from_nftables_mode_and_back_with_no_failed_request() -> Result<(
     all_answer(&mut second)?;
 
     node.hand_back()?;
+    finds(&node.c.a, "kube-proxy", "ok", "going back to kube-proxy")?;
     let mut third = node.hold(Tcp)?;
     // It goes on from where the node is.
     assert_eq!(node.c.agent.pid(), pid);

@@ -247,7 +247,9 @@ fn trace_follows_flows_and_drops_and_ends_cleanly() -> Result<()> {
     assert_eq!(each(&records, "backend"), json!([c.b1.at(V4, PORT), null]));
     assert_eq!(each(&each(&records, "service"), "name"), json!(["s1", "s2"]));
 
-    let mut killed = start_trace(&c, "")?;
+    let forgotten = start_trace(&c, "")?;
+    let mut killed = start_trace(&c, "--force")?;
+    assert!(String::from_utf8(forgotten.wait_with_output()?.stderr)?.contains("has stopped this trace"));
     killed.kill()?;
     killed.wait()?;
     eventually(|| is_off()?.then_some(()).context("tracing outlives its reader"))

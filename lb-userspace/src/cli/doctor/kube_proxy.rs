@@ -1,6 +1,7 @@
 //! kube-proxy on this node: running, or gone but for what it left.
 
 use anyhow::Result;
+use lb_common::Handover;
 
 use super::{
     finding::{Finding, Level, or_ok},
@@ -21,6 +22,12 @@ pub fn owns(table: &Table, chain: &Chain) -> bool {
 }
 
 pub fn leftovers(node: &Node<'_>) -> Result<Vec<Finding>> {
+    let handover = node.handover()?;
+    if handover == Handover::ToKubeProxy {
+        return Ok(vec![Finding::ok(
+            "this node is going back to kube-proxy, so leave kube-proxy's rules in place",
+        )]);
+    }
     let has = |name| node.tables.iter().any(|table| table.chain(name).is_some());
     let mode = match () {
         () if node.tables.iter().any(|table| table.name == KUBE_PROXY_TABLE) => Some("nftables"),
@@ -40,6 +47,12 @@ pub fn leftovers(node: &Node<'_>) -> Result<Vec<Finding>> {
             "exclude this node from the kube-proxy DaemonSet. `kubeadm upgrade` \
              reinstalls kube-proxy as long as its ConfigMap exists",
         )),
+        (true, None, Some(mode)) if handover == Handover::FromKubeProxy && node.ipvs.is_none() => findings
+            .push(Level::Warning.finding(
+                format!("some of kube-proxy's {mode} rules are still installed"),
+                "wait for the agent to remove them. It does so when kube-proxy has stopped and every Service \
+                 is served. It keeps a chain that the node's other rules need",
+            )),
         (true, None, Some("IPVS")) => findings.push(ipvs_leftovers(node.ipvs.as_ref())),
         (true, None, Some(mode)) => findings.push(Level::Failure.finding(
             format!(

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use ipnet::IpNet;
-use lb_common::NatChoice;
+use lb_common::{Handover, NatChoice};
 
 use crate::{
     config::parse_nat,
@@ -50,6 +50,11 @@ pub struct Node<'a> {
 impl Node<'_> {
     pub fn settings(&self) -> Option<lb_common::Settings> {
         self.maps.as_ref()?.as_ref().ok()?.settings.get().ok()
+    }
+
+    pub fn handover(&self) -> Result<Handover> {
+        let Some(Ok(maps)) = &self.maps else { return Ok(Handover::Manual) };
+        Ok(maps.status.get()?.handover())
     }
 
     pub fn masquerade_mark(&self) -> u32 {

@@ -26,6 +26,8 @@ move() {
 		await is_ready $AGENT "$node"
 	done
 	task kube-proxy-cleanup --set "task.nodes={$*}" --set task.kubeProxyImage=localhost/tools:1
+	# kube-proxy's clean-up forgets the ipsets of IPv6. The docs give this command.
+	for node; do on "$node" sh -c 'ipset list -n | grep ^KUBE-6- | xargs -rn1 ipset destroy'; done
 }
 
 the_datapath_is_gone_from() {
