@@ -240,7 +240,8 @@ pub fn is_for_node(skb: &Skb, destination: AddressFlags) -> bool {
         return true;
     }
     let Some(port) = node::device(skb.ifindex()) else { return false };
-    if !port.flags().read().contains(DeviceFlags::BRIDGE_PORT) {
+    // A pod's device may have joined its bridge since the agent last looked.
+    if !port.flags().read().intersects(DeviceFlags::BRIDGE_PORT | DeviceFlags::POD) {
         return false;
     }
     destination.contains(AddressFlags::CLUSTER_IP)

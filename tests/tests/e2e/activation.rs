@@ -36,7 +36,9 @@ impl Move {
         c.store.put(&service)?;
         kube_proxy.start()?;
         all_ways_in(&c, &service, Udp).iter().try_for_each(Dial::await_answer)?;
-        c.agent.set_flags(&[ACTIVATE, &format!("--handover-timeout={handover_timeout}")]);
+        // The agent is given a copy of kube-proxy's configuration.
+        let flags = [format!("--handover-timeout={handover_timeout}"), format!("--proxy-mode={mode}")];
+        c.agent.set_flags(&[ACTIVATE, &flags[0], &flags[1]]);
         c.agent.spawn()?;
         let this = Self { c, kube_proxy, service };
         this.comes_to("standby")?;

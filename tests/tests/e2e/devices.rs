@@ -5,6 +5,7 @@ use lb_tests::node::bring_up;
 use crate::common::*;
 
 tests![
+    a_pod_keeps_its_address_if_it_joins_the_bridge_before_the_agent_notices,
     a_new_pod_is_served_under_its_own_address,
     pods_on_one_bridge_reach_each_other_with_or_without_br_netfilter.needs(&[Feature::BridgeNetfilter]),
     a_bridged_pod_may_have_a_router_as_its_gateway,
@@ -52,6 +53,20 @@ fn a_new_pod_is_served_under_its_own_address() -> Result<()> {
     for family in FAMILIES {
         vec![pod.tcp(service.vip(family)).retrying().ask()?].seen_as(&pod)?;
         pod.udp(service.vip(family)).reaches(&[&c.b1])?.seen_as(&pod)?;
+    }
+    Ok(())
+}
+
+/// The bridge plugin makes the veth first, so the agent may attach to it while it is not yet a port.
+fn a_pod_keeps_its_address_if_it_joins_the_bridge_before_the_agent_notices() -> Result<()> {
+    let c = Cluster::builder().build()?;
+    c.a.ip("link set veth-a0 nomaster")?;
+    c.agent.start()?;
+    let service = c.apply(Service::new(1).backends(&[&c.b1]))?;
+    c.agent.stop()?;
+    c.a.ip("link set veth-a0 master cni0")?;
+    for (family, protocol) in KINDS {
+        c.a0.dial(protocol, service.vip(family)).retrying().reaches(&[&c.b1])?.seen_as(&c.a0)?;
     }
     Ok(())
 }
