@@ -35,6 +35,7 @@ mod validate;
 use std::{io, process::ExitCode};
 
 use anyhow::Result;
+use lb_common::Handover;
 use tokio::runtime::{Builder, Runtime};
 use tracing::{error, info, warn};
 
@@ -83,7 +84,7 @@ fn runtime() -> io::Result<Runtime> {
 async fn serve(config: &Config) -> Result<()> {
     match &config.activation {
         Some(activation) => activation::run(config, activation).await,
-        None => run::run(config, |_| ()).await,
+        None => run::run(config, Handover::Manual, |_| ()).await,
     }
 }
 

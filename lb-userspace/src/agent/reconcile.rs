@@ -89,7 +89,7 @@ pub(super) struct Agent<'a> {
 
 impl<'a> Agent<'a> {
     /// Takes over the datapath with the Services that it has, while the source makes its first list.
-    pub async fn start(config: &'a Config, supervisor: &Supervisor) -> Result<Self> {
+    pub async fn start(config: &'a Config, handover: Handover, supervisor: &Supervisor) -> Result<Self> {
         let source = Source::start(config).await?;
         let http = HttpServers::listen(config)?;
         http.set_network_ready(false);
@@ -111,7 +111,8 @@ impl<'a> Agent<'a> {
         );
 
         let Loaded { maps, control } = started.loaded;
-        if plan.services() == 0
+        let last_status = maps.status.get()?;
+        if last_status.synced == 0
             && let Err(error) = conntrack::record_connections(&maps)
         {
             warn!(
@@ -132,12 +133,12 @@ impl<'a> Agent<'a> {
         let mut agent = Self {
             checks: Checks::start()?,
             sweeper: Sweeper::start(shared.clone(), config.per_service_metrics, supervisor)?,
-            nat: NatState::new(config, &maps)?,
+            nat: NatState::new(config, handover, &maps)?,
             locations: Locations::new(maps.locations.clone().context("the BPF map `locations` is missing")?)?,
             catalog: Catalog::new(&maps)?,
             failures,
             alarms: Alarms::new(maps.totals()?),
-            status: first_status(config, &maps.status.get()?),
+            status: first_status(config, handover, &last_status),
             node: Node::default(),
             local_addresses: started.addresses,
             underway: None,
@@ -471,7 +472,7 @@ fn has_room(maps: &Maps, needed: Entries) -> bool {
     Entries::MAPS.into_iter().zip(needed.0).all(|(name, needed)| needed <= capacity(name))
 }
 
-fn first_status(config: &Config, last: &Status) -> Status {
+fn first_status(config: &Config, handover: Handover, last: &Status) -> Status {
     let mut status = Status {
         started: unix_time(),
         sync_period: config.sync_period.as_secs_f64().ceil() as u32,
@@ -481,11 +482,7 @@ fn first_status(config: &Config, last: &Status) -> Status {
         ..*last
     };
     status.set_version(VERSION);
-    status.set_handover(match (&config.activation, config.phase) {
-        (None, _) => Handover::Manual,
-        (Some(_), Phase::Active) => Handover::FromKubeProxy,
-        (Some(_), _) => Handover::ToKubeProxy,
-    });
+    status.set_handover(handover);
     status
 }
 

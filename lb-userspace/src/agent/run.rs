@@ -3,6 +3,7 @@
 use std::{mem::ManuallyDrop, pin::pin};
 
 use anyhow::{Result, bail};
+use lb_common::Handover;
 use prometheus_client::registry::Registry;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
@@ -19,7 +20,11 @@ use crate::{
 };
 
 /// Serves Services until a signal comes, and leaves the datapath running. `add_metrics` is called once.
-pub(super) async fn run(config: &Config, add_metrics: impl FnOnce(&mut Registry)) -> Result<()> {
+pub(super) async fn run(
+    config: &Config,
+    handover: Handover,
+    add_metrics: impl FnOnce(&mut Registry),
+) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hangup = signal(SignalKind::hangup())?;
     preflight::check_capabilities()?;
@@ -34,7 +39,7 @@ pub(super) async fn run(config: &Config, add_metrics: impl FnOnce(&mut Registry)
     info!("lb-agent {VERSION} is starting on {}", config.node_name.escape_debug());
 
     let mut supervisor = Supervisor::new();
-    let mut agent = Agent::start(config, &supervisor).await?;
+    let mut agent = Agent::start(config, handover, &supervisor).await?;
     agent.http.add_metrics(add_metrics);
     let mut ticks = every(TICK);
     let mut table_checks = every(nat::CHECK_PERIOD);

@@ -67,8 +67,8 @@ fn keep_translating(family: u8, tables: &[Table], batch: &mut Batch) {
 
 /// Masquerades new connections whose source is one of these ClusterIPs.
 ///
-/// `kube-ipvs0` gives the node's own connections such a source, to which no backend on another node could answer.
-/// kube-proxy's own rule is missing until the end of its first sync, and once the agent has removed it.
+/// IPVS mode gives the node's own connections such a source from the start of its first sync, and masquerades them only
+/// from the end. In between, no backend on another node could answer.
 pub fn masquerade_from(cluster_ips: impl Iterator<Item = IpAddr>) -> Result<()> {
     const SET: &str = "cluster-ips";
     let octets = |ip| match ip {

@@ -1,4 +1,4 @@
-//! Local routes that keep an address on the node, but stop new sockets from using it as their source.
+//! Local routes that keep an address of `kube-ipvs0` on the node, but stop new sockets from using it as their source.
 //!
 //! A socket that connects to an address of the node gets that same address as its source, unless the local route
 //! names another. Such a socket breaks when the address is removed.
@@ -15,22 +15,27 @@ use nix::errno::Errno;
 use super::{
     addresses::{self, InterfaceAddress},
     cache::NetlinkCache,
+    links::KUBE_IPVS_DEVICE,
     netlink::{Netlink, Request, Result, split, unless},
     routes::{self, OUR_PROTOCOL, Route, RouteHeader},
 };
 
 const LOOPBACK: u32 = lb_common::LOOPBACK_IFINDEX;
 
-/// Gives new connections to these `addresses` the source that they would have if the node did not hold them.
+/// Gives new connections to these `addresses` of one device the source that they would have without that device.
 pub(crate) fn add(netlink: &mut Netlink, cache: &NetlinkCache, addresses: &[InterfaceAddress]) -> Result<()> {
     let (present, mut others) = (ours(netlink)?, routes::all(netlink)?);
     // The kernel lists the best of equal routes first, and the sort keeps that order.
     others.retain(|route| route.general && !route.ours && !route.refuses);
     others.sort_by_key(|route| std::cmp::Reverse(route.destination.prefix_len()));
+    let on_other_device =
+        |it: &&InterfaceAddress| addresses.first().is_some_and(|first| it.index != first.index);
+    let sources: Vec<_> =
+        cache.addresses.iter().filter(on_other_device).filter(|it| it.is_preferred_source()).collect();
     for address in addresses.iter().filter(|address| !present.contains(&address.ip())) {
         let ip = address.ip();
         let cover = others.iter().find(|route| route.destination.contains(&ip));
-        let Some(source) = usual_source(cache, address, cover) else { continue };
+        let Some(source) = usual_source(&sources, ip, cover) else { continue };
         // Without NLM_F_APPEND, an IPv4 route goes before the kernel's own.
         let route = request(RTM_NEWROUTE, ip, OUR_PROTOCOL, LOOPBACK).ip(RTA_PREFSRC, source);
         netlink.change(route.flags(libc::NLM_F_CREATE as u16))?;
@@ -47,10 +52,11 @@ pub(crate) fn delete(netlink: &mut Netlink, ip: IpAddr) -> Result<()> {
     delete_route(netlink, ip, OUR_PROTOCOL, LOOPBACK)
 }
 
-/// Deletes every such route, and has the kernel put its own back.
+/// Deletes every such route, and has the kernel put back its own for the addresses that `kube-ipvs0` still has.
 pub(crate) fn delete_all(netlink: &mut Netlink) -> Result<()> {
     let routed = ours(netlink)?;
-    for address in addresses::all(netlink)? {
+    let device = nix::net::if_::if_nametoindex(KUBE_IPVS_DEVICE).ok();
+    for address in addresses::all(netlink)?.into_iter().filter(|address| Some(address.index) == device) {
         // Only the kernel can make its route, and it does so for a new address. Ours serves in between.
         if address.ip().is_ipv6() && routed.contains(&address.ip()) {
             addresses::delete(netlink, &address)?;
@@ -61,10 +67,8 @@ pub(crate) fn delete_all(netlink: &mut Netlink) -> Result<()> {
 }
 
 /// The source that `cover` gives. Where no route covers the address, any other address of the node will do.
-fn usual_source(cache: &NetlinkCache, address: &InterfaceAddress, cover: Option<&Route>) -> Option<IpAddr> {
-    let candidates = cache.addresses.iter().filter(|it| {
-        it.index != address.index && it.is_preferred_source() && it.ip().is_ipv4() == address.ip().is_ipv4()
-    });
+fn usual_source(sources: &[&InterfaceAddress], ip: IpAddr, cover: Option<&Route>) -> Option<IpAddr> {
+    let candidates = sources.iter().copied().filter(|it| it.ip().is_ipv4() == ip.is_ipv4());
     let is_on_route = |it: &InterfaceAddress| cover.is_some_and(|route| route.devices.contains(&it.index));
     let best = candidates.min_by_key(|it| !is_on_route(it)).map(InterfaceAddress::ip);
     cover.and_then(|route| route.attributes.source).or(best)

@@ -10,16 +10,17 @@ use lb_common::Protocol;
 use nix::errno::Errno;
 use rtnetlink::sys::protocols::NETLINK_SOCK_DIAG;
 
-use super::netlink::{self, Netlink, Request, unless};
+use super::netlink::{self, Netlink, Request, split, unless};
 
 /// From `linux/sock_diag.h`.
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const SOCK_DESTROY: u16 = 21;
 const NO_COOKIE: [u32; 2] = [u32::MAX; 2];
 
-/// `TCP_ESTABLISHED`, `TCP_SYN_SENT` and `TCP_CLOSE_WAIT`. A connected UDP socket has the first.
-const OPEN_STATES: [&str; 3] = ["01", "02", "08"];
+/// `TCP_ESTABLISHED`, `TCP_SYN_SENT`, both `TCP_FIN_WAIT`s and `TCP_CLOSE_WAIT`. A connected UDP socket has the first.
+const OPEN_STATES: [u8; 5] = [1, 2, 4, 5, 8];
 
-/// A socket that can still send. Its addresses are IPv4 if its packets are.
+/// A socket that can still send or receive. Its addresses are IPv4 if its packets are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Socket {
     pub protocol: Protocol,
@@ -27,19 +28,34 @@ pub(crate) struct Socket {
     pub remote: SocketAddr,
 }
 
-/// `struct inet_diag_req_v2`.
+/// `struct inet_diag_sockid`.
 #[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-struct DiagRequest {
-    family: u8,
-    protocol: u8,
-    extensions: u8,
-    padding: u8,
-    states: u32,
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct SocketId {
     ports: [u16; 2],
     addresses: [[u8; 16]; 2],
     device: u32,
     cookie: [u32; 2],
+}
+
+/// `struct inet_diag_req_v2`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct DiagRequest {
+    family: u8,
+    protocol: u8,
+    unused: [u8; 6],
+    id: SocketId,
+}
+
+/// The start of `struct inet_diag_msg`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct DiagReply {
+    family: u8,
+    state: u8,
+    timer: [u8; 2],
+    id: SocketId,
 }
 
 /// The TCP and UDP sockets that are connected.
@@ -57,23 +73,33 @@ pub(crate) fn connected() -> io::Result<Vec<Socket>> {
 /// Resets a TCP connection as `ss --kill` does, so that its owner gets an error at once.
 pub(crate) fn abort(socket: &Socket) -> netlink::Result<()> {
     let ends = [socket.local, socket.remote];
-    let request = DiagRequest {
-        family: netlink::family(socket.local.ip()),
-        protocol: socket.protocol as u8,
+    let id = SocketId {
         ports: ends.map(|end| end.port().to_be()),
         addresses: ends.map(|end| netlink::padded(end.ip())),
+        device: 0,
         cookie: NO_COOKIE,
-        ..DiagRequest::default()
     };
-    let aborted = Netlink::open(NETLINK_SOCK_DIAG)?.change(Request::new(SOCK_DESTROY, request));
-    unless(&[Errno::ENOENT], aborted).map(drop)
+    let (family, protocol) = (netlink::family(socket.local.ip()), socket.protocol as u8);
+    let request = |kind, id| Request::new(kind, DiagRequest { family, protocol, unused: [0; 6], id });
+    let mut diag = Netlink::open(NETLINK_SOCK_DIAG)?;
+    // If the connection has gone, the kernel finds the socket that listens on its port. The cookie rules that out.
+    let found = diag.get(request(SOCK_DIAG_BY_FAMILY, id), |reply| Some(split::<DiagReply>(reply)?.0));
+    if let Some(found) = unless(&[Errno::ENOENT], found)?.filter(|it| OPEN_STATES.contains(&it.state)) {
+        let destroy = request(SOCK_DESTROY, SocketId { cookie: found.id.cookie, ..id });
+        unless(&[Errno::ENOENT, Errno::ESTALE], diag.change(destroy))?;
+    }
+    Ok(())
 }
 
 /// A line starts with a number, the local end, the far end and the state.
 fn parse(line: &str, protocol: Protocol) -> Option<Socket> {
     let mut fields = line.split_whitespace().skip(1);
     let (local, remote) = (parse_end(fields.next()?)?, parse_end(fields.next()?)?);
-    OPEN_STATES.contains(&fields.next()?).then_some(Socket { protocol, local, remote })
+    OPEN_STATES.contains(&u8::from_str_radix(fields.next()?, 16).ok()?).then_some(Socket {
+        protocol,
+        local,
+        remote,
+    })
 }
 
 /// An address is 32-bit words in hexadecimal, each in the processor's byte order.

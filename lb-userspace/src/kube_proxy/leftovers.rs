@@ -7,7 +7,7 @@ use tracing::debug;
 use super::retire::hand_over_ipvs;
 use crate::{
     firewall::kube_proxy_rules,
-    host::{Host, inspect::Snapshot, ipset, netlink::Netlink},
+    host::{Host, inspect::Snapshot, ipset, local_routes, netlink::Netlink},
 };
 
 /// How the names of kube-proxy's ipsets go on after `KUBE-` or `KUBE-6-`. kube-router's start with `KUBE-` too.
@@ -44,6 +44,10 @@ impl Leftovers {
         // IPVS's connections need the filter chains, and the ipsets tell which virtual servers are kube-proxy's.
         if self.ipvs_virtual_servers.is_some() {
             return hand_over_ipvs(&mut Host::subscribe()?, excluded, is_overdue).map(drop);
+        }
+        if self.ipsets > 0 {
+            // An agent may have been killed just after it had deleted `kube-ipvs0`.
+            local_routes::delete_all(&mut Netlink::route()?).context("cannot remove the local routes")?;
         }
         if self.iptables_chains > 0 {
             kube_proxy_rules::remove_chains().context("cannot remove kube-proxy's iptables chains")?;

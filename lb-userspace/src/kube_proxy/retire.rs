@@ -48,6 +48,9 @@ pub struct IpvsLeftovers {
     pub connections: u64,
 }
 
+/// What remains of each address that is still needed.
+type Kept = BTreeMap<IpAddr, IpvsLeftovers>;
+
 /// Which connections keep their virtual server and its address.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Keep {
@@ -72,17 +75,13 @@ pub(crate) fn retire_ipvs(host: &mut Host, excluded: &[IpNet]) -> Result<IpvsLef
 /// If that `is_overdue`, it closes the connections that remain.
 pub(super) fn hand_over_ipvs(host: &mut Host, excluded: &[IpNet], is_overdue: bool) -> Result<IpvsLeftovers> {
     with_remains(host, excluded, |remains| {
-        if kube_proxy_rules::has_nat_chains()? {
-            // What IPVS schedules needs those chains, so it must first stop scheduling.
-            remains.retire_servers(Keep::All)?;
-            kube_proxy_rules::masquerade_from(remains.addresses.iter().map(InterfaceAddress::ip))?;
-            kube_proxy_rules::remove_nat_chains()?;
+        let released = remains.release_new_connections();
+        if !is_overdue {
+            return released.and_then(|()| remains.retire(Keep::Dependent));
         }
-        local_routes::add(remains.netlink, remains.cache, &remains.addresses).context("cannot add routes")?;
-        if is_overdue {
-            remains.abort_sockets()?;
-        }
-        remains.retire(if is_overdue { Keep::None } else { Keep::Dependent })
+        // No error may put the deadline off.
+        remains.abort_sockets();
+        remains.retire(Keep::None).and_then(|left| released.map(|()| left))
     })
 }
 
@@ -131,17 +130,30 @@ impl<'a> Remains<'a> {
         Ok(all.into_iter().filter(|socket| held.contains(&socket.local.ip())).collect())
     }
 
-    /// A TCP socket without its source would hang. A UDP socket gets an error when it sends.
-    fn abort_sockets(&self) -> Result<()> {
-        let mut tcp = self.bound_sockets()?.into_iter().filter(|socket| socket.protocol == Protocol::Tcp);
-        if let Err(error) = tcp.try_for_each(|socket| sockets::abort(&socket)) {
-            warn!("cannot reset the node's own IPVS connections, so they will time out: {error}");
+    /// Makes the node's new connections independent of the device.
+    fn release_new_connections(&mut self) -> Result<()> {
+        if kube_proxy_rules::has_nat_chains()? {
+            // What IPVS schedules needs those chains, so it must first stop scheduling.
+            self.retire_servers(Keep::All, &mut Kept::new())?;
+            kube_proxy_rules::remove_nat_chains()?;
         }
-        Ok(())
+        local_routes::add(self.netlink, self.cache, &self.addresses).context("cannot add the local routes")
+    }
+
+    /// A TCP socket without its source would hang. A UDP socket gets an error when it sends.
+    fn abort_sockets(&self) {
+        let aborted = self.bound_sockets().and_then(|sockets| {
+            let tcp = sockets.iter().filter(|socket| socket.protocol == Protocol::Tcp);
+            Ok(tcp.map(sockets::abort).fold(Ok(()), netlink::Result::and)?)
+        });
+        if let Err(error) = aborted {
+            warn!("cannot reset the node's own IPVS connections, so they will time out: {error:#}");
+        }
     }
 
     fn retire(&mut self, keep: Keep) -> Result<IpvsLeftovers> {
-        let kept = self.retire_servers(keep)?;
+        let mut kept = if keep == Keep::None { Kept::new() } else { self.count_sockets()? };
+        let failed = self.retire_servers(keep, &mut kept)?;
         if kept.is_empty() {
             links::delete(self.netlink, self.device).with_context(|| format!("cannot delete {DEVICE}"))?;
             local_routes::delete_all(self.netlink).context("cannot remove the local routes")?;
@@ -154,40 +166,46 @@ impl<'a> Remains<'a> {
                 .and_then(|()| local_routes::delete(self.netlink, address.ip()))
                 .with_context(|| format!("cannot remove {}", address.ip()))?;
         }
+        failed.map_or(Ok(()), Err)?;
         Ok(IpvsLeftovers {
             virtual_servers: kept.values().map(|left| left.virtual_servers).sum(),
             connections: kept.values().map(|left| left.connections).sum(),
         })
     }
 
-    /// Deletes the virtual servers that nothing needs, and returns what remains of each address that is still needed.
-    fn retire_servers(&mut self, keep: Keep) -> Result<BTreeMap<IpAddr, IpvsLeftovers>> {
-        let mut kept = BTreeMap::<_, IpvsLeftovers>::new();
-        let mut sockets = if keep == Keep::None { Vec::new() } else { self.bound_sockets()? };
-        // A connection with both ends on the node has two sockets.
-        let mut ends = HashSet::new();
-        sockets.retain(|it| ends.insert((it.local.min(it.remote), it.local.max(it.remote))));
-        for socket in sockets {
-            kept.entry(socket.local.ip()).or_default().connections += 1;
+    fn count_sockets(&self) -> Result<Kept> {
+        let (mut kept, mut seen) = (Kept::new(), HashSet::new());
+        for Socket { local, remote, .. } in self.bound_sockets()? {
+            // A connection with both ends on the node has two sockets.
+            kept.entry(local.ip()).or_default().connections +=
+                u64::from(seen.insert((local.min(remote), local.max(remote))));
         }
-        let Some(mut ipvs) = Ipvs::open()? else { return Ok(kept) };
+        Ok(kept)
+    }
+
+    /// Deletes the virtual servers that nothing needs, and adds the others to `kept`.
+    ///
+    /// An address that fails is kept too, and does not hold up the others. Its error is returned in `Ok`.
+    fn retire_servers(&mut self, keep: Keep, kept: &mut Kept) -> Result<Option<anyhow::Error>> {
+        let Some(mut ipvs) = Ipvs::open()? else { return Ok(None) };
         let mut by_address = BTreeMap::<_, Vec<_>>::new();
         for server in ipvs.virtual_servers()?.into_iter().filter(|&server| self.ownership.includes(server)) {
             by_address.entry(server.address.ip()).or_default().push(server);
         }
-        // One address that fails does not hold up the others.
-        let mut outcome = Ok(());
+        let mut failed = None;
         for (ip, servers) in by_address {
             let sockets = kept.get(&ip).map_or(0, |left| left.connections);
-            match retire_address(&mut ipvs, &servers, sockets, keep) {
-                Ok(0) => {}
-                Ok(connections) => {
-                    _ = kept.insert(ip, IpvsLeftovers { virtual_servers: servers.len(), connections })
+            let connections = match retire_address(&mut ipvs, &servers, sockets, keep) {
+                Ok(0) => continue,
+                Ok(connections) => connections,
+                Err(error) => {
+                    failed = Some(anyhow::Error::new(error).context(format!("virtual servers of {ip}")));
+                    sockets
                 }
-                Err(error) => outcome = Err(error).with_context(|| format!("virtual servers of {ip}")),
-            }
+            };
+            kept.insert(ip, IpvsLeftovers { virtual_servers: servers.len(), connections });
         }
-        outcome.map(|()| kept)
+        Ok(failed)
     }
 }
 

@@ -1,5 +1,7 @@
 //! Moving from real kube-proxy and back by a label alone. The test starts and stops kube-proxy, as a DaemonSet would.
 
+use std::net::{TcpListener, TcpStream};
+
 use lb_tests::proxy::Metrics;
 use lb_tests::wait::within;
 
@@ -228,6 +230,11 @@ fn a_node_moves_from_ipvs_mode_and_back() -> Result<()> {
     let node = Move::begin("ipvs", &timeout)?;
     let stranger = node.c.a.at(Family::V4, 6443);
     let (loads, mut never_ending) = (node.keep_connecting()?, node.hold(Tcp)?);
+    // Both ends of this connection have the Service's address, so resetting one closes the other.
+    let local = SocketAddr::new(node.service.vip(Family::V4).ip(), 8443);
+    let listener = node.c.a.run(|| TcpListener::bind("0.0.0.0:8443"))?;
+    node.c.a.exec("iptables -I INPUT -p tcp --dport 8443 -j ACCEPT")?;
+    let _ends = (node.c.a.run(|| TcpStream::connect(local))?, listener.accept()?);
     let own = hold_all(&FAMILIES.map(|family| node.c.a.tcp(node.service.vip(family))))?;
     node.label("viplane".into())?;
     node.kube_proxy.kill();
@@ -241,6 +248,7 @@ fn a_node_moves_from_ipvs_mode_and_back() -> Result<()> {
     node.comes_to_have_local_routes(0)?;
     all_answer(&mut later)?;
     later.into_iter().try_for_each(Connection::close)?;
+    node.c.a.run(|| TcpStream::connect("127.0.0.1:8443")).context("the listener was closed too")?;
     for connection in own {
         let error = connection.socket.take_error()?.map(|error| error.kind());
         assert_eq!(error, Some(std::io::ErrorKind::ConnectionAborted), "{connection}");

@@ -14,6 +14,7 @@ mod taking_over;
 use std::{env, os::unix::process::CommandExt, pin::pin, process::Command, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use lb_common::Handover;
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
@@ -49,28 +50,33 @@ pub(super) async fn run(config: &Config, activation: &Activation) -> Result<()> 
     preflight::check_capabilities()?;
     let label = Arc::new(NodeLabel::watch(config, &activation.label).await?);
     let _ = timeout(LABEL_PATIENCE, label.become_known()).await;
-    let phase = first_phase(config, label.is_set()).await;
+    let cause = env::var(CAUSE).ok();
+    let has_label = label.is_set().or(cause.as_ref().map(|cause| cause == LABEL_SET));
+    let phase = first_phase(config, has_label, cause.as_deref() == Some(KUBE_PROXY_READY)).await;
+    let handover = if has_label == Some(false) { Handover::ToKubeProxy } else { Handover::FromKubeProxy };
     info!("the node is in the phase {}", phase.name());
 
     let (config, gauges) = (Config { phase, ..config.clone() }, Gauges::new(phase));
     // It reads the node's rules and flows, which can take seconds.
     let observer = Background::start("activation")?;
-    let observing =
-        observer.handle().spawn(observe(config.clone(), activation.clone(), label.clone(), gauges.clone()));
+    let observing = observer.handle().spawn(observe(
+        config.clone(),
+        activation.clone(),
+        handover,
+        label.clone(),
+        gauges.clone(),
+    ));
     let mut serving = pin!(async {
         match phase {
             Phase::Standby => standby::run(&config, activation, label.clone(), &gauges).await,
-            _ => run::run(&config, |registry| gauges.register(registry)).await,
+            _ => run::run(&config, handover, |registry| gauges.register(registry)).await,
         }
     });
     let cause = tokio::select! {
         outcome = &mut serving => return outcome,
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
-        outcome = observing => {
-            outcome.context("the activation thread has failed")?;
-            KUBE_PROXY_READY
-        }
+        cause = observing => cause.context("the activation thread has failed")?,
         () = label_becomes(phase != Phase::Active, &label) => {
             let change = if phase == Phase::Active { "has lost" } else { "has" };
             info!("the Node {change} the label {}", activation.label);
@@ -81,14 +87,13 @@ pub(super) async fn run(config: &Config, activation: &Activation) -> Result<()> 
     Err(error).context("cannot start the next phase")
 }
 
-async fn first_phase(config: &Config, has_label: Option<bool>) -> Phase {
-    let cause = env::var(CAUSE).ok();
-    match has_label.or(cause.as_ref().map(|cause| cause == LABEL_SET)) {
+async fn first_phase(config: &Config, has_label: Option<bool>, kube_proxy_is_ready: bool) -> Phase {
+    match has_label {
         Some(true) => Phase::Active,
         _ if !Pins::default().root().exists() => Phase::Standby,
         // This phase serves every Service and removes nothing, which is safe with or without the label.
         None => Phase::WaitingForKubeProxy,
-        Some(false) => going_back::phase(config, cause.as_deref() == Some(KUBE_PROXY_READY)).await,
+        Some(false) => going_back::phase(config, kube_proxy_is_ready).await,
     }
 }
 
@@ -98,16 +103,25 @@ async fn label_becomes(wanted: bool, label: &NodeLabel) {
     }
 }
 
-/// Does the phase's own work. It returns only if something other than the label ends the phase.
-async fn observe(config: Config, activation: Activation, label: Arc<NodeLabel>, gauges: Gauges) {
+/// Does the phase's own work. If that ends the phase, it returns the [`CAUSE`].
+async fn observe(
+    config: Config,
+    activation: Activation,
+    handover: Handover,
+    label: Arc<NodeLabel>,
+    gauges: Gauges,
+) -> &'static str {
     let timeout = activation.handover_timeout;
     match config.phase {
         Phase::Standby => std::future::pending().await,
         Phase::Active => taking_over::remove_leftovers(&config, timeout, &gauges).await,
-        Phase::WaitingForKubeProxy => {
+        // The phase was chosen without the label.
+        Phase::WaitingForKubeProxy if handover != Handover::ToKubeProxy => {
             label_becomes(false, &label).await;
-            going_back::wait_for_kube_proxy(&config).await;
+            return LABEL_REMOVED;
         }
+        Phase::WaitingForKubeProxy => going_back::wait_for_kube_proxy(&config).await,
         Phase::Draining => going_back::drain(timeout).await,
     }
+    KUBE_PROXY_READY
 }

@@ -85,6 +85,7 @@ fn publish(left: &Leftovers, gauges: &Gauges) {
         ("nftables_tables", left.nftables_tables),
         ("iptables_chains", left.iptables_chains),
         ("ipsets", left.ipsets),
+        ("devices", left.ipvs_virtual_servers.is_some().into()),
         ("ipvs_virtual_servers", left.ipvs_virtual_servers.unwrap_or(0)),
     ] {
         gauges.leftovers.get_or_create(&[("kind", kind)]).set(count as i64);

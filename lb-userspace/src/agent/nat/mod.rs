@@ -22,7 +22,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use lb_common::{Nat, NatChoice, NatStatus, Net, SettingsFlags};
+use lb_common::{Handover, Nat, NatChoice, NatStatus, Net, SettingsFlags};
 use tracing::{info, warn};
 
 pub(super) use self::tables::{Written, delete as delete_tables};
@@ -80,7 +80,7 @@ pub(super) struct NatState {
 
 impl NatState {
     /// Goes on from what the last agent has left.
-    pub fn new(config: &Config, maps: &Maps) -> Result<Self> {
+    pub fn new(config: &Config, handover: Handover, maps: &Maps) -> Result<Self> {
         let status = maps.nat_status()?.context("the BPF map `nat` is missing")?;
         let mut hasher = DefaultHasher::new();
         config.node_name.hash(&mut hasher);
@@ -89,7 +89,9 @@ impl NatState {
                 config.nat,
                 Decision { nat: status.in_force(), cause: status.cause().into() },
             ),
-            awaits_ipvs: config.phase == Phase::WaitingForKubeProxy && config.mode == Mode::Ipvs,
+            awaits_ipvs: handover == Handover::ToKubeProxy
+                && config.phase == Phase::WaitingForKubeProxy
+                && config.mode == Mode::Ipvs,
             published: None,
             tables: None,
             has_tables: tables::any_exists(),
