@@ -10,7 +10,7 @@ Examples:
 
 Exit codes:
   0  Success
-  1  Nothing matches, the connection would not reach a backend, or a check fails
+  1  Nothing matches, viplane would refuse or drop the connection, or a check fails
   2  The command line is invalid
   3  The node's state cannot be read";
 

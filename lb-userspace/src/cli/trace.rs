@@ -19,6 +19,7 @@ use super::{
     filter::{Filter, Subject},
     names::{self, ServicePort},
     output::{BAD, GOOD, Output, PLAIN, Report, WARNING, note, paint},
+    pods::Identity,
     units,
     wait::{Waiter, Wake},
 };
@@ -61,6 +62,9 @@ struct Record {
     client: SocketAddr,
     address: SocketAddr,
     backend: Option<SocketAddr>,
+    /// The backend's Pod and Node.
+    #[serde(flatten)]
+    identity: Identity,
     snat: bool,
     service: Option<ServicePort>,
     device: Option<String>,
@@ -158,6 +162,9 @@ impl Session {
 
     fn describe(&self, trace: &Trace) -> Result<Record> {
         let reason = Reason::from_code(trace.reason);
+        let (service, backend) =
+            (self.maps.names.get(&trace.service)?.map(Into::into), names::endpoint(trace.backend));
+        let identity = backend.map(|it| Identity::read(&self.maps, service.as_ref(), it.ip())).transpose()?;
         Ok(Record {
             time: Timestamp::now() - Duration::from_nanos(datapath::now().saturating_sub(trace.time)),
             event: match reason {
@@ -169,9 +176,10 @@ impl Session {
             protocol: names::protocol(trace.tuple.protocol),
             client: trace.tuple.sender().into(),
             address: trace.tuple.receiver().into(),
-            backend: names::endpoint(trace.backend),
+            backend,
+            identity: identity.unwrap_or_default(),
             snat: trace.snat != 0,
-            service: self.maps.names.get(&trace.service)?.map(Into::into),
+            service,
             device: (trace.ifindex != 0).then(|| self.node.device_name(trace.ifindex)),
         })
     }
@@ -183,6 +191,11 @@ fn lock(pins: &Pins, maps: &Maps, force: bool) -> Result<File> {
     loop {
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) if force && Instant::now() < deadline => maps.tracing.set(&0)?,
+            Err(TryLockError::WouldBlock) if force => {
+                bail!(
+                    "the other `lbctl trace` is suspended or cannot write its output: kill it, or delete its Pod"
+                )
+            }
             Err(TryLockError::WouldBlock) => {
                 bail!("another `lbctl trace` is running on this node: stop it first, or use --force")
             }
@@ -207,7 +220,7 @@ impl Report for Record {
             None => WARNING,
         };
         let mut words = vec![format!("{} {} -> {}", self.protocol, self.client, self.address)];
-        words.extend(self.backend.map(|backend| format!("=> {backend}")));
+        words.extend(self.backend.map(|backend| format!("=> {}", self.identity.label(backend))));
         if self.snat {
             words.push("SNAT".into());
         }

@@ -40,7 +40,7 @@ pub(super) struct Flags {
     /// Remove everything that the agent has added to this node, then exit
     #[arg(long)]
     pub cleanup: Option<bool>,
-    /// Set the sysctls, then exit
+    /// Mount bpffs and set the sysctls, then exit
     #[arg(long)]
     pub init_only: Option<bool>,
     /// Write kube-proxy's settings to this file, then exit

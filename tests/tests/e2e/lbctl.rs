@@ -245,6 +245,7 @@ fn trace_follows_flows_and_drops_and_ends_cleanly() -> Result<()> {
     assert_eq!(each(&records, "reason"), json!([null, "no_endpoints"]));
     assert_eq!(each(&records, "address"), json!([served.vip(V4), empty.vip(V4)]));
     assert_eq!(each(&records, "backend"), json!([c.b1.at(V4, PORT), null]));
+    assert_eq!(each(&records, "node_name"), json!(["node-b", null]));
     assert_eq!(each(&each(&records, "service"), "name"), json!(["s1", "s2"]));
 
     let forgotten = start_trace(&c, "")?;
