@@ -17,7 +17,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        task: [test, cluster]
+        # A container cannot load br_netfilter, which the cluster needs on its own kernel.
+        task: [test, cluster --vm]
     container:
       # The VM boots Debian 12's kernels, and the tests make namespaces and load BPF programs.
       image: rust:1.95.0-bookworm

@@ -55,7 +55,7 @@ start_network() {
 write_credentials() {
 	openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=ca -keyout tls.key -out ca.crt
 	openssl req -x509 -CA ca.crt -CAkey tls.key -key tls.key -subj /CN=cluster -out tls.crt \
-		-addext basicConstraints=CA:FALSE -addext subjectAltName=IP:10.200.0.100,IP:10.96.0.1
+		-addext basicConstraints=CA:FALSE -addext subjectAltName=IP:10.200.0.100,IP:10.96.0.1,DNS:api.test
 	token=$(</proc/sys/kernel/random/uuid)
 	echo "$token,admin,admin,system:masters" >tokens.csv
 	cat >kubeconfig <<-END
@@ -78,6 +78,11 @@ start_api_server() {
 		--service-account-issuer=https://kubernetes.default.svc --service-cluster-ip-range=10.96.0.0/16 \
 		--authorization-mode=RBAC --allow-privileged --kubelet-preferred-address-types=InternalIP \
 		--enable-priority-and-fairness=false --feature-gates=SizeBasedListCostEstimate=false
+}
+
+# The agent is given the API server's name, which its static program must resolve in an image with no libraries.
+start_name_server() {
+	daemon dnsmasq --no-daemon --conf-file=/dev/null --no-resolv --no-hosts --local=/test/ --host-record=api.test,10.200.0.100
 }
 
 start_controllers() {
@@ -106,6 +111,7 @@ the_cluster_starts() {
 	start_network
 	write_credentials
 	start_api_server
+	start_name_server
 	await api /readyz
 	for node in "${NODES[@]}"; do start_node "$node"; done
 	start_controllers

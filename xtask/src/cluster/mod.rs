@@ -19,7 +19,11 @@ use crate::vm::{self, Series};
 use crate::{process, root, workspace};
 
 /// None of these packages has a daemon.
-const INSPECTION_TOOLS: &[Package] = &[Package::new("bpftool", "bpftool"), Package::new("kmod", "kmod")];
+const TOOLS: &[Package] = &[
+    Package::new("bpftool", "bpftool"),
+    Package::new("kmod", "kmod"),
+    Package::new("dnsmasq-base", "dnsmasq"),
+];
 
 /// The options of `cargo xtask cluster`.
 #[derive(clap::Args)]
@@ -59,7 +63,7 @@ pub fn run(options: &Options) -> Result<()> {
     let series = options.kernel.or(options.vm.then_some(Series::V6_1));
     let kernel = series.map(vm::prepare).transpose()?;
     let mode = options.kube_proxy_mode.unwrap_or(if kernel.is_some() { Mode::Ipvs } else { Mode::Nftables });
-    setup::packages(&[setup::NETWORK_TOOLS, INSPECTION_TOOLS].concat())?;
+    setup::packages(&[setup::NETWORK_TOOLS, TOOLS].concat())?;
     setup::control_plane()?;
     setup::kube_proxy()?;
     setup::cluster_programs()?;

@@ -23,7 +23,7 @@ mount_files() {
 	mount --bind log /var/log
 	rm -f /etc/hosts /etc/resolv.conf
 	echo "127.0.0.1 localhost $NAME" >/etc/hosts
-	: >/etc/resolv.conf
+	echo "nameserver 10.200.0.100" >/etc/resolv.conf
 }
 
 # The kubelet sets these for the whole machine unless they have its values already. It is shown copies that do.

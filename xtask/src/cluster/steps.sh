@@ -22,7 +22,7 @@ each_node() {
 
 # Installs the chart with a copy of kube-proxy's configuration, as the docs do.
 install_chart() {
-	helm install viplane "$CHART" --set "apiServers={$API_SERVER}" --set-file configFile=config.conf \
+	helm install viplane "$CHART" --set 'apiServers={https://api.test:6443}' --set-file configFile=config.conf \
 		--wait --timeout ${PATIENCE}s "$@"
 }
 upgrade_chart() { helm upgrade viplane "$CHART" --reset-then-reuse-values --wait --timeout ${PATIENCE}s "$@"; }
