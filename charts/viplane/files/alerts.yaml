@@ -110,11 +110,14 @@ groups:
         annotations:
           summary: "{{ or $labels.node $labels.instance }} is dropping Service traffic: {{ $labels.reason }}."
           description: The cause is on the node, not in a Service. Run `lbctl trace` there to see the dropped packets.
-      # A Service with no endpoints fails every client, however few there are.
+      # A Service with no endpoints fails every client, however few there are. The last two lines find a client that
+      # connects only now and then, as a CronJob does.
       - alert: ViplaneServiceFailing
         expr: >-
           sum by (job, namespace, service, reason) (rate(viplane_service_failures_total{job="viplane"}[5m])) > 0.1 or
-          sum by (job, namespace, service, reason) (rate(viplane_service_failures_total{job="viplane", reason="no_endpoints"}[5m])) > 0
+          sum by (job, namespace, service, reason) (rate(viplane_service_failures_total{job="viplane", reason="no_endpoints"}[5m])) > 0 or
+          sum by (job, namespace, service, reason) (increase(viplane_service_failures_total{job="viplane", reason="no_endpoints"}[20m])) > 0 and
+          sum by (job, namespace, service, reason) (increase(viplane_service_failures_total{job="viplane", reason="no_endpoints"}[20m] offset 20m)) > 0
         for: 10m
         labels:
           severity: warning
@@ -128,8 +131,8 @@ groups:
       # For Services that have no series of their own.
       - alert: ViplaneNoEndpoints
         expr: >-
-          sum by (job) (rate(viplane_drops_total{job="viplane", reason="no_endpoints"}[5m])) > 0 unless on (job)
-          rate(viplane_service_failures_total{job="viplane", reason="no_endpoints"}[5m]) > 0
+          sum by (job) (rate(viplane_drops_total{job="viplane", reason="no_endpoints"}[20m])) > 0 unless on (job)
+          rate(viplane_service_failures_total{job="viplane", reason="no_endpoints"}[20m]) > 0
         for: 30m
         labels:
           severity: warning

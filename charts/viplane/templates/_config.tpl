@@ -64,7 +64,7 @@
 - --config=/etc/viplane/config.conf
 - --hostname-override=$(NODE_NAME)
 - {{ .Values.apiServers | join "," | required "set apiServers to the API server's own URL, as in --set 'apiServers={https://192.0.2.1:6443}'" | printf "--master=%s" | quote }}
-- --fast-path={{ get (dict "false" "off" "all" "all") (toString .Values.fastPath) | default "on" }}
+- --fast-path={{ get (dict "false" "off" "off" "off" "all" "all") (toString .Values.fastPath) | default "on" }}
 - --backend-health={{ if include "viplane.on" .Values.backendHealth }}on{{ else }}off{{ end }}
 - --nat={{ .Values.nat | default "auto" }}
 {{- if .Values.podWeights }}

@@ -80,6 +80,22 @@ tests:
         exp_samples:
           - {labels: '{alertname="ViplaneNoEndpoints", severity="warning"}', value: 1}
 
+  - name: bursts of no_endpoints drops fire, but a single burst does not
+    interval: 1m
+    input_series:
+      - series: viplane_service_failures_total{job="viplane", instance="a:1", node="a", namespace="shop", service="cron", reason="no_endpoints"}
+        values: 0x9 100x9 200x9 300x9 400x9 500x9 600x9
+      - series: viplane_service_failures_total{job="viplane", instance="a:1", node="a", namespace="shop", service="once", reason="no_endpoints"}
+        values: 0x9 100x59
+    promql_expr_test:
+      - eval_time: 33m
+        expr: &services count by (service) (ALERTS{alertstate="firing"})
+        exp_samples: []
+      - eval_time: 58m
+        expr: *services
+        exp_samples:
+          - {labels: '{service="cron"}', value: 1}
+
   - name: only the alert that names the Service fires if it has one
     interval: 1m
     input_series:

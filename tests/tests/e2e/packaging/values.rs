@@ -41,7 +41,7 @@ fn probes_follow_the_health_address() -> Result<()> {
 }
 
 fn the_fast_path_takes_a_boolean_or_all() -> Result<()> {
-    for (value, flag) in [("true", "on"), ("false", "off"), ("all", "all")] {
+    for (value, flag) in [("true", "on"), ("false", "off"), ("on", "on"), ("off", "off"), ("all", "all")] {
         let objects = render("plain", &[&format!("fastPath={value}")])?;
         let flags = agent(&objects)?["args"].as_array().context("no flags")?;
         assert!(flags.contains(&json!(format!("--fast-path={flag}"))), "for {value}: {flags:?}");
