@@ -103,7 +103,11 @@ impl Move {
     }
 
     fn keep_connecting(&self) -> Result<Vec<Load>> {
-        all_ways_in(&self.c, &self.service, Tcp).iter().map(Load::connecting).collect()
+        // On the way back, a connection may have to repeat its SYN. That delays its request, and does not fail it.
+        all_ways_in(&self.c, &self.service, Tcp)
+            .into_iter()
+            .map(|dial| Load::connecting(&dial.retrying()))
+            .collect()
     }
 
     /// Waits until so many addresses on `kube-ipvs0` are no longer the source of the node's new connections.
