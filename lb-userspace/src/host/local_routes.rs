@@ -22,16 +22,19 @@ use super::{
 
 const LOOPBACK: u32 = lb_common::LOOPBACK_IFINDEX;
 
-/// Gives new connections to these `addresses` of one device the source that they would have without that device.
-pub(crate) fn add(netlink: &mut Netlink, cache: &NetlinkCache, addresses: &[InterfaceAddress]) -> Result<()> {
+/// Gives new connections to these `addresses` of `device` the source that they would have without that device.
+pub(crate) fn add(
+    netlink: &mut Netlink,
+    cache: &NetlinkCache,
+    device: u32,
+    addresses: &[InterfaceAddress],
+) -> Result<()> {
     let (present, mut others) = (ours(netlink)?, routes::all(netlink)?);
     // The kernel lists the best of equal routes first, and the sort keeps that order.
     others.retain(|route| route.general && !route.ours && !route.refuses);
     others.sort_by_key(|route| std::cmp::Reverse(route.destination.prefix_len()));
-    let on_other_device =
-        |it: &&InterfaceAddress| addresses.first().is_some_and(|first| it.index != first.index);
     let sources: Vec<_> =
-        cache.addresses.iter().filter(on_other_device).filter(|it| it.is_preferred_source()).collect();
+        cache.addresses.iter().filter(|it| it.index != device && it.is_preferred_source()).collect();
     for address in addresses.iter().filter(|address| !present.contains(&address.ip())) {
         let ip = address.ip();
         let cover = others.iter().find(|route| route.destination.contains(&ip));
@@ -41,7 +44,7 @@ pub(crate) fn add(netlink: &mut Netlink, cache: &NetlinkCache, addresses: &[Inte
         netlink.change(route.flags(libc::NLM_F_CREATE as u16))?;
         // In IPv6, the kernel's own has a metric that no other route may have.
         if ip.is_ipv6() {
-            delete_route(netlink, ip, RTPROT_KERNEL, address.index)?;
+            delete_route(netlink, ip, RTPROT_KERNEL, device)?;
         }
     }
     Ok(())

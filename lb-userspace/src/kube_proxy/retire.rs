@@ -51,6 +51,13 @@ pub struct IpvsLeftovers {
 /// What remains of each address that is still needed.
 type Kept = BTreeMap<IpAddr, IpvsLeftovers>;
 
+/// What one pass over the virtual servers has left.
+struct Pass {
+    kept: Kept,
+    /// The last error of a single address. Such an address is kept, and does not hold up the others.
+    outcome: Result<()>,
+}
+
 /// Which connections keep their virtual server and its address.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Keep {
@@ -134,10 +141,11 @@ impl<'a> Remains<'a> {
     fn release_new_connections(&mut self) -> Result<()> {
         if kube_proxy_rules::has_nat_chains()? {
             // What IPVS schedules needs those chains, so it must first stop scheduling.
-            self.retire_servers(Keep::All, &mut Kept::new())?;
+            self.retire_servers(Keep::All, Kept::new())?;
             kube_proxy_rules::remove_nat_chains()?;
         }
-        local_routes::add(self.netlink, self.cache, &self.addresses).context("cannot add the local routes")
+        local_routes::add(self.netlink, self.cache, self.device, &self.addresses)
+            .context("cannot add the local routes")
     }
 
     /// A TCP socket without its source would hang. A UDP socket gets an error when it sends.
@@ -152,8 +160,8 @@ impl<'a> Remains<'a> {
     }
 
     fn retire(&mut self, keep: Keep) -> Result<IpvsLeftovers> {
-        let mut kept = if keep == Keep::None { Kept::new() } else { self.count_sockets()? };
-        let failed = self.retire_servers(keep, &mut kept)?;
+        let with_sockets = if keep == Keep::None { Kept::new() } else { self.count_sockets()? };
+        let Pass { kept, outcome } = self.retire_servers(keep, with_sockets)?;
         if kept.is_empty() {
             links::delete(self.netlink, self.device).with_context(|| format!("cannot delete {DEVICE}"))?;
             local_routes::delete_all(self.netlink).context("cannot remove the local routes")?;
@@ -166,7 +174,7 @@ impl<'a> Remains<'a> {
                 .and_then(|()| local_routes::delete(self.netlink, address.ip()))
                 .with_context(|| format!("cannot remove {}", address.ip()))?;
         }
-        failed.map_or(Ok(()), Err)?;
+        outcome?;
         Ok(IpvsLeftovers {
             virtual_servers: kept.values().map(|left| left.virtual_servers).sum(),
             connections: kept.values().map(|left| left.connections).sum(),
@@ -177,41 +185,39 @@ impl<'a> Remains<'a> {
         let (mut kept, mut seen) = (Kept::new(), HashSet::new());
         for Socket { local, remote, .. } in self.bound_sockets()? {
             // A connection with both ends on the node has two sockets.
-            kept.entry(local.ip()).or_default().connections +=
-                u64::from(seen.insert((local.min(remote), local.max(remote))));
+            let is_new = seen.insert((local.min(remote), local.max(remote)));
+            kept.entry(local.ip()).or_default().connections += u64::from(is_new);
         }
         Ok(kept)
     }
 
     /// Deletes the virtual servers that nothing needs, and adds the others to `kept`.
-    ///
-    /// An address that fails is kept too, and does not hold up the others. Its error is returned in `Ok`.
-    fn retire_servers(&mut self, keep: Keep, kept: &mut Kept) -> Result<Option<anyhow::Error>> {
-        let Some(mut ipvs) = Ipvs::open()? else { return Ok(None) };
+    fn retire_servers(&self, keep: Keep, mut kept: Kept) -> Result<Pass> {
+        let Some(mut ipvs) = Ipvs::open()? else { return Ok(Pass { kept, outcome: Ok(()) }) };
         let mut by_address = BTreeMap::<_, Vec<_>>::new();
         for server in ipvs.virtual_servers()?.into_iter().filter(|&server| self.ownership.includes(server)) {
             by_address.entry(server.address.ip()).or_default().push(server);
         }
-        let mut failed = None;
+        let mut outcome = Ok(());
         for (ip, servers) in by_address {
             let sockets = kept.get(&ip).map_or(0, |left| left.connections);
             let connections = match retire_address(&mut ipvs, &servers, sockets, keep) {
                 Ok(0) => continue,
                 Ok(connections) => connections,
                 Err(error) => {
-                    failed = Some(anyhow::Error::new(error).context(format!("virtual servers of {ip}")));
+                    outcome = Err(error).with_context(|| format!("virtual servers of {ip}"));
                     sockets
                 }
             };
             kept.insert(ip, IpvsLeftovers { virtual_servers: servers.len(), connections });
         }
-        Ok(failed)
+        Ok(Pass { kept, outcome })
     }
 }
 
 /// Deletes the virtual servers of one address unless it is the source of `sockets` or any has connections to `keep`.
 ///
-/// Returns the number of the more numerous, since IPVS may have counted those sockets too.
+/// Returns the larger of the two counts, since IPVS may have counted those sockets too.
 fn retire_address(
     ipvs: &mut Ipvs,
     servers: &[VirtualServer],
